@@ -1,0 +1,1 @@
+"""What every pass stands on: node helpers, index algebra, facts and the rewriter."""
