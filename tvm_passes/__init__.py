@@ -3,13 +3,25 @@
 Importing the package registers the pipeline "tvm_passes".
 """
 
-from tvm.tirx.compilation_pipeline import register_tir_pipeline
+# ruff: noqa: E402
+import importlib
+from types import ModuleType
 
-from tvm_passes import pipeline as _pipeline
-from tvm_passes import transform
+from tvm_passes import versions
+
+versions.check()  # before TVM is imported, which an unsupported version may not survive
+
+from tvm_passes import pipeline, transform
 from tvm_passes.options import Options
 from tvm_passes.pipeline import pass_context
+from tvm_passes.tracing import Trace, trace
 
-__all__ = ["Options", "pass_context", "transform"]
+__all__ = ["Options", "Trace", "pass_context", "trace", "transform"]
 
-register_tir_pipeline(_pipeline.NAME, _pipeline.pipeline)
+pipeline.register()
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "autotune":  # loaded on first use, since it brings in MetaSchedule and xgboost
+        return importlib.import_module("tvm_passes.autotune")
+    raise AttributeError(f"module 'tvm_passes' has no attribute '{name}'")

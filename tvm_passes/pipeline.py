@@ -6,20 +6,30 @@ from contextlib import contextmanager
 from typing import Any
 
 from tvm.ir.transform import PassContext
-from tvm.tirx.compilation_pipeline import PIPELINE_MAP
+from tvm.tirx.compilation_pipeline import PIPELINE_MAP, register_tir_pipeline
 
-from tvm_passes import shield, transform
+from tvm_passes import index_passes, shield, transform
+from tvm_passes.core.passes import check_limits
 from tvm_passes.options import Options, activated, active_options
 from tvm_passes.splice import Pipeline, Step, spliced_pipeline
 
 NAME = "tvm_passes"
 
-STEPS: list[Step] = [*transform.STEPS, *shield.STEPS]
+STEPS: list[Step] = [
+    Step(check_limits, "before", "s_tir.CanonicalizeLoop"),
+    Step(index_passes.fold_div_mod_early, "after", "tirx.FlattenBuffer"),
+    *transform.STEPS,
+    *shield.STEPS,
+]
 
 
 def pipeline() -> Pipeline:
     """The factory that TVM calls for each build with the pipeline `NAME`."""
     return spliced_pipeline(STEPS)
+
+
+def register() -> None:
+    register_tir_pipeline(NAME, pipeline)
 
 
 @functools.cache

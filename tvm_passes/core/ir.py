@@ -1,0 +1,252 @@
+"""Small helpers for reading and building TIR nodes."""
+
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import tvm
+from tvm import tirx
+from tvm.ir import Call, TensorLoad, Var, prim
+
+# TVM declares `a`, `b`, `value` and `ty.dtype` on no common base class.
+Expr = Any
+Stmt = Any
+
+IF_THEN_ELSE = "prim.if_then_else"
+LIKELY = "prim.likely"
+KEEP = "tvm_passes.keep"
+
+DIVISIONS = (prim.FloorDiv, prim.FloorMod, prim.Div, prim.Mod)
+COMPARISONS = (prim.LT, prim.LE, prim.GT, prim.GE, prim.EQ, prim.NE)
+BINARY = frozenset(
+    (prim.Add, prim.Sub, prim.Mul, prim.Min, prim.Max, prim.And, prim.Or, *DIVISIONS, *COMPARISONS)
+) | {prim.LShift, prim.RShift, prim.BitwiseAnd, prim.BitwiseOr, prim.BitwiseXor}
+
+
+def register_pure_op(name: str) -> None:
+    """Declare an operation of ours that has no effects and works lane by lane."""
+    tvm.ir.register_op_attr(name, "TCallEffectKind", 1)
+    tvm.ir.register_op_attr(name, "TVectorizable", True)
+
+
+register_pure_op(KEEP)
+
+
+def dtype_of(e: Expr) -> str:
+    """A type's name, such as "int32" or "float16x4". Empty for pointers, buffers and tuples."""
+    ty = e.ty
+    return str(ty.dtype) if type(ty) is tvm.ir.PrimType else ""
+
+
+@functools.cache
+def element_of(dtype: str) -> str:
+    """The type of one lane."""
+    return dtype.partition("x")[0]
+
+
+@functools.cache
+def lanes_of(dtype: str) -> int:
+    """The number of lanes, or 0 for a scalable vector."""
+    lanes = dtype.partition("x")[2]
+    return int(lanes) if lanes.isdigit() else int(not lanes)
+
+
+def with_lanes(element: str, lanes: int) -> str:
+    return element if lanes == 1 else f"{element}x{lanes}"
+
+
+@functools.cache
+def is_integer(dtype: str) -> bool:
+    """Signed or unsigned, scalar or vector. `bool` is no integer."""
+    return dtype.startswith(("int", "uint"))
+
+
+def is_float(dtype: str) -> bool:
+    return dtype.startswith(("float", "bfloat"))
+
+
+@functools.cache
+def range_of(dtype: str) -> tuple[int, int]:
+    """The least and greatest value of an integer or bool type."""
+    element = element_of(dtype)
+    if element == "bool":
+        return 0, 1
+    if element.startswith("uint"):
+        return 0, 2 ** int(element[4:]) - 1
+    half = 2 ** (int(element[3:]) - 1)
+    return -half, half - 1
+
+
+def const(value: int, dtype: str) -> Expr:
+    """An integer or bool constant, broadcast if `dtype` is a vector."""
+    element, lanes = element_of(dtype), lanes_of(dtype)
+    scalar = tirx.const(value, element) if value >= 2**63 else prim.IntImm(element, value)
+    return scalar if lanes == 1 else prim.Broadcast(scalar, prim.IntImm("int32", lanes))
+
+
+def const_like(value: int, e: Expr) -> Expr:
+    return const(value, dtype_of(e))
+
+
+def cast(dtype: str, e: Expr) -> Expr:
+    """`e` as `dtype`, with no cast where it has that type, or is an integer that the type holds."""
+    if dtype_of(e) == dtype:
+        return e
+    if type(e) is prim.IntImm and is_integer(dtype):
+        lowest, highest = range_of(dtype)
+        if lowest <= e.value <= highest:
+            return const(e.value, dtype)
+    return prim.Cast(dtype, e)
+
+
+def op_name(e: Expr) -> str | None:
+    """The name of the operation that `e` calls. None if it is no call, or calls a function."""
+    return e.op.name if type(e) is Call and type(e.op) is tvm.ir.Op else None
+
+
+def call(name: str, args: Sequence[Expr], dtype: str) -> Expr:
+    return Call(name, list(args), ret_ty=dtype)
+
+
+def keep(value: Expr, tag: int) -> Expr:
+    """`value`, hidden from TVM's simplifier. Calls with different tags never look equal to it."""
+    return Call(KEEP, [value, prim.IntImm("int32", tag)], ret_ty=value.ty)
+
+
+def unkept(e: Expr) -> Expr:
+    """`e` without the `keep` calls around it."""
+    while op_name(e) == KEEP:
+        e = e.args[0]
+    return e
+
+
+def children(e: Expr) -> Sequence[Expr]:
+    """The operands of an expression. A node of a kind that we do not know has none."""
+    kind = type(e)
+    if kind in BINARY:
+        return e.a, e.b
+    if kind is prim.Cast or kind is prim.Broadcast:
+        return (e.value,)
+    if kind is TensorLoad:
+        return tuple(e.indices) if tirx.is_buffer_var(e.source) else ()
+    if kind is Call:
+        return tuple(e.args)
+    if kind is prim.Ramp:
+        return e.base, e.stride
+    if kind is prim.Select:
+        return e.condition, e.true_value, e.false_value
+    if kind is prim.Not or kind is prim.BitwiseNot:
+        return (e.a,)
+    if kind is prim.Shuffle:
+        return tuple(e.vectors)
+    if kind is prim.Let:
+        return e.value, e.body
+    return ()
+
+
+def with_children(e: Expr, new: Sequence[Expr]) -> Expr:
+    """A node like `e` with other operands. It folds nothing; a call and a cast keep their type."""
+    kind = type(e)
+    if kind is prim.Cast:
+        return prim.Cast(e.ty, new[0])
+    if kind is prim.Broadcast:
+        return prim.Broadcast(new[0], e.lanes)
+    if kind is prim.Ramp:
+        return prim.Ramp(new[0], new[1], e.lanes)
+    if kind is TensorLoad:
+        return tirx.BufferLoad(e.source, list(new))
+    if kind is Call:
+        return Call(e.op, list(new), e.attrs, e.ty_args, ret_ty=e.ty)
+    if kind is prim.Shuffle:
+        return prim.Shuffle(list(new), e.indices)
+    if kind is prim.Let:
+        return prim.Let(e.var, new[0], new[1])
+    return kind(*new)
+
+
+def all_same(old: Iterable[Any], new: Iterable[Any]) -> bool:
+    """Whether two lists hold the very same nodes."""
+    for a, b in zip(old, new, strict=True):
+        if a is not b and not a.same_as(b):
+            return False
+    return True
+
+
+def subexpressions(*roots: Expr) -> Iterator[Expr]:
+    """Each node under `roots`, once however often it is shared."""
+    seen: dict[int, Expr] = {}
+    stack = list(roots)
+    while stack:
+        e = stack.pop()
+        if (handle := e.__chandle__()) not in seen:
+            seen[handle] = e
+            yield e
+            stack.extend(children(e))
+
+
+def variables(*roots: Expr) -> list[Var]:
+    return [e for e in subexpressions(*roots) if type(e) is Var]
+
+
+def no_op() -> Stmt:
+    return tirx.Evaluate(prim.IntImm("int32", 0))
+
+
+def is_no_op(s: Stmt) -> bool:
+    return type(s) is tirx.Evaluate and type(s.value) is prim.IntImm
+
+
+def seq(stmts: Iterable[Stmt]) -> Stmt:
+    """The statements in order, with nested sequences flattened and no-ops dropped."""
+    flat: list[Stmt] = []
+    for s in stmts:
+        if type(s) is tirx.SeqStmt:
+            inner = seq(s.seq)
+            flat += inner.seq if type(inner) is tirx.SeqStmt else [inner]
+        else:
+            flat.append(s)
+    flat = [s for s in flat if not is_no_op(s)]
+    return tirx.SeqStmt(flat) if len(flat) > 1 else flat[0] if flat else no_op()
+
+
+def parts(s: Stmt) -> tuple[Sequence[Expr], Sequence[Stmt]]:
+    """The expressions and the statements directly under a statement."""
+    match s:
+        case tirx.BufferStore():
+            return (s.value, *s.indices), ()
+        case tirx.SeqStmt():
+            return (), tuple(s.seq)
+        case tirx.For():
+            return (s.min, s.extent), (s.body,)
+        case tirx.IfThenElse():
+            return (s.condition,), [b for b in (s.then_case, s.else_case) if b is not None]
+        case tirx.Bind() | tirx.Evaluate():
+            return (s.value,), ()
+        case tirx.AttrStmt():
+            return (s.value,), (s.body,)
+        case tirx.While():
+            return (s.condition,), (s.body,)
+        case tvm.s_tir.SBlockRealize():
+            return (*s.iter_values, s.predicate), (s.block,)
+        case tvm.s_tir.SBlock():
+            return (), [b for b in (s.init, s.body) if b is not None]
+    return (), ()
+
+
+def substatements(root: Stmt) -> Iterator[Stmt]:
+    """`root` and each statement under it, in program order."""
+    stack = [root]
+    while stack:
+        s = stack.pop()
+        yield s
+        stack.extend(reversed(parts(s)[1]))
+
+
+def is_thread_scope(s: Stmt) -> bool:
+    """Whether `s` binds a block or thread index. The outermost such statement is a launch."""
+    return type(s) is tirx.AttrStmt and s.attr_key == "thread_extent"
+
+
+def thread_var(s: Stmt) -> Var:
+    """The variable that a `thread_extent` or `virtual_thread` attribute binds."""
+    return s.node.var if isinstance(s.node, tirx.IterVar) else s.node

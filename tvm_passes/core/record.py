@@ -1,0 +1,60 @@
+"""Notes what the passes do, for whoever is listening on this thread."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from tvm import tirx
+
+
+@dataclasses.dataclass
+class Record:
+    """Each field maps a function's name to what happened to it."""
+
+    passes: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    rules: dict[str, Counter[str]] = dataclasses.field(default_factory=dict)
+    _hosts: dict[str, tirx.PrimFunc] = dataclasses.field(default_factory=dict, repr=False)
+
+
+_listeners: ContextVar[tuple[Record, ...]] = ContextVar("tvm_passes.listeners", default=())
+_counts: ContextVar[Counter[str] | None] = ContextVar("tvm_passes.counts", default=None)
+
+
+@contextmanager
+def listening(listener: Record) -> Iterator[None]:
+    token = _listeners.set((*_listeners.get(), listener))
+    try:
+        yield
+    finally:
+        _listeners.reset(token)
+
+
+@contextmanager
+def counting() -> Iterator[Counter[str]]:
+    """Collect the rules that fire inside."""
+    counts: Counter[str] = Counter()
+    token = _counts.set(counts)
+    try:
+        yield counts
+    finally:
+        _counts.reset(token)
+
+
+def fired(rule: str) -> None:
+    if (counts := _counts.get()) is not None:
+        counts[rule] += 1
+
+
+def changed(function: str, by: str, counts: Counter[str]) -> None:
+    for listener in _listeners.get():
+        if by not in (passes := listener.passes.setdefault(function, [])):
+            passes.append(by)
+        listener.rules.setdefault(function, Counter()).update(counts)
+
+
+def lowered(function: str, host: tirx.PrimFunc) -> None:
+    """Note a function's host code, once its kernels have been split off."""
+    for listener in _listeners.get():
+        listener._hosts[function] = host
