@@ -1,0 +1,36 @@
+"""Fixtures that run a test on each device. Without a GPU, its cases count as skipped."""
+
+import pytest
+
+from tvm_passes.measure import toolchain
+from tvm_passes.measure.devices import Device
+
+needs_gpu = pytest.mark.skipif(not toolchain.gpu_present(), reason="no GPU")
+_GPU = pytest.param("gpu", marks=needs_gpu)
+
+
+@pytest.fixture(scope="session", params=["emulator", _GPU])
+def cuda(request):
+    """Each device that runs generated CUDA."""
+    return Device(request.param)
+
+
+@pytest.fixture(scope="session", params=["llvm", "emulator", _GPU])
+def device(request):
+    """llvm, and each device that runs generated CUDA."""
+    return Device(request.param)
+
+
+@pytest.fixture(scope="session")
+def emulator():
+    return Device("emulator")
+
+
+@pytest.fixture(scope="session")
+def llvm():
+    return Device("llvm")
+
+
+@pytest.fixture(scope="session", params=[_GPU])
+def gpu(request):
+    return Device(request.param)

@@ -1,0 +1,1 @@
+"""Building, running, counting and comparing kernels. Internal to the package."""

@@ -1,0 +1,243 @@
+// The part of CUDA C that TVM generates, for g++. Vector and 16-bit types are CUDA's own.
+#ifndef TVM_PASSES_CUDA_SHIM_H_
+#define TVM_PASSES_CUDA_SHIM_H_
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <stdio.h>
+
+#include <cstdint>
+#include <type_traits>
+#include <utility>
+
+#include <vector_functions.h>
+#include <cuda_fp16.h>
+#include <cuda_bf16.h>
+
+#include "scheduler.h"
+
+#undef __shared__
+#undef __global__
+#undef __device__
+#undef __host__
+#undef __launch_bounds__
+#undef __forceinline__
+#define __global__
+#define __device__
+#define __host__
+#define __launch_bounds__(...)
+#define __forceinline__ inline
+
+namespace emulator {
+
+template <class To, class From>
+To bits(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+template <class T>
+T argument(const TVMFFIAny& any) {
+  if constexpr (std::is_pointer_v<T>) return T(any.v_ptr);
+  else if constexpr (std::is_integral_v<T>) return T(any.v_int64);
+  else return T(any.v_float64);
+}
+
+template <class... Ts, size_t... I>
+void call(void (*kernel)(Ts...), const TVMFFIAny* arguments, std::index_sequence<I...>) {
+  kernel(argument<Ts>(arguments[I])...);
+}
+
+template <class... Ts>
+void call(void (*kernel)(Ts...), const TVMFFIAny* arguments) {
+  call(kernel, arguments, std::index_sequence_for<Ts...>());
+}
+
+inline unsigned lane() {
+  return (threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z)) % 32;
+}
+
+template <class T>
+T shuffle(unsigned mask, T value, unsigned source) {
+  static_assert(sizeof(T) <= 8);
+  uint64_t word = 0;
+  memcpy(&word, &value, sizeof value);
+  word = emulator_exchange(mask, word, source);
+  memcpy(&value, &word, sizeof value);
+  return value;
+}
+
+template <class A, class B>
+using Number = std::enable_if_t<std::is_arithmetic_v<A> && std::is_arithmetic_v<B>,
+                                decltype(A() + B())>;
+
+}  // namespace emulator
+
+// Barriers and shuffles.
+
+inline void __syncthreads() { emulator_sync_block(); }
+inline void __syncwarp(unsigned mask = ~0u) { emulator_exchange(mask, 0, 0); }
+inline void __threadfence() {}
+inline unsigned __activemask() { return ~0u; }
+
+template <class T>
+T __shfl_sync(unsigned mask, T value, int source, int width = 32) {
+  return emulator::shuffle(mask, value, (emulator::lane() & -width) | (source & (width - 1)));
+}
+template <class T>
+T __shfl_down_sync(unsigned mask, T value, unsigned delta, int width = 32) {
+  unsigned lane = emulator::lane();
+  return emulator::shuffle(mask, value, lane % width + delta < width ? lane + delta : lane);
+}
+template <class T>
+T __shfl_up_sync(unsigned mask, T value, unsigned delta, int width = 32) {
+  unsigned lane = emulator::lane();
+  return emulator::shuffle(mask, value, lane % width >= delta ? lane - delta : lane);
+}
+template <class T>
+T __shfl_xor_sync(unsigned mask, T value, int flip, int width = 32) {
+  unsigned lane = emulator::lane(), source = lane ^ flip;
+  return emulator::shuffle(mask, value, source / width <= lane / width ? source : lane);
+}
+
+template <class T, class V>
+T atomicAdd(T* address, V value) {
+  return std::exchange(*address, *address + T(value));
+}
+template <class T>
+T __ldg(const T* address) {
+  return *address;
+}
+
+// Integers.
+
+template <class A, class B, class T = emulator::Number<A, B>>
+T min(A a, B b) {
+  return T(b) < T(a) || a != a ? T(b) : T(a);
+}
+template <class A, class B, class T = emulator::Number<A, B>>
+T max(A a, B b) {
+  return T(b) > T(a) || a != a ? T(b) : T(a);
+}
+inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
+inline int __clzll(long long x) { return x ? __builtin_clzll(x) : 64; }
+inline int __ffs(int x) { return __builtin_ffs(x); }
+inline int __popc(unsigned x) { return __builtin_popcount(x); }
+inline int __popcll(unsigned long long x) { return __builtin_popcountll(x); }
+inline int __mulhi(int a, int b) { return int64_t(a) * b >> 32; }
+inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t(a) * b >> 32; }
+inline uint64_t __umul64hi(uint64_t a, uint64_t b) { return __uint128_t(a) * b >> 64; }
+inline int __dp4a(int a, int b, int sum) {
+  for (int shift = 0; shift < 32; shift += 8) {
+    sum = unsigned(sum) + int8_t(a >> shift) * int8_t(b >> shift);
+  }
+  return sum;
+}
+
+// Floats. The fast forms are computed exactly.
+
+inline float __int_as_float(int x) { return emulator::bits<float>(x); }
+inline float __uint_as_float(unsigned x) { return emulator::bits<float>(x); }
+inline int __float_as_int(float x) { return emulator::bits<int>(x); }
+inline unsigned __float_as_uint(float x) { return emulator::bits<unsigned>(x); }
+inline double __longlong_as_double(long long x) { return emulator::bits<double>(x); }
+inline long long __double_as_longlong(double x) { return emulator::bits<long long>(x); }
+inline float rsqrtf(float x) { return 1 / sqrtf(x); }
+inline double rsqrt(double x) { return 1 / sqrt(x); }
+inline float __fadd_rn(float a, float b) { return a + b; }
+inline float __fsub_rn(float a, float b) { return a - b; }
+inline float __fmul_rn(float a, float b) { return a * b; }
+inline float __fdiv_rn(float a, float b) { return a / b; }
+inline float __fdividef(float a, float b) { return a / b; }
+inline float __frcp_rn(float x) { return 1 / x; }
+inline float __fmaf_rn(float a, float b, float c) { return fmaf(a, b, c); }
+inline double __dadd_rn(double a, double b) { return a + b; }
+inline double __dsub_rn(double a, double b) { return a - b; }
+inline double __dmul_rn(double a, double b) { return a * b; }
+inline double __fma_rn(double a, double b, double c) { return fma(a, b, c); }
+#define __expf expf
+#define __exp10f exp10f
+#define __logf logf
+#define __log2f log2f
+#define __log10f log10f
+#define __sinf sinf
+#define __cosf cosf
+#define __tanhf tanhf
+#define __powf powf
+
+// The 16-bit functions that CUDA's headers define only for devices. TVM's own header supplies the
+// first four for bfloat16.
+#define EMULATOR_HALF(name) \
+  inline half h##name(half x) { return half(name##f(float(x))); }
+#define EMULATOR_BOTH(name) \
+  EMULATOR_HALF(name)       \
+  inline nv_bfloat16 h##name(nv_bfloat16 x) { return nv_bfloat16(name##f(float(x))); }
+inline half hpow(half x, half y) { return half(powf(float(x), float(y))); }
+EMULATOR_HALF(tan) EMULATOR_HALF(atan) EMULATOR_HALF(erf) EMULATOR_HALF(tanh)
+EMULATOR_BOTH(exp) EMULATOR_BOTH(exp2) EMULATOR_BOTH(exp10)
+EMULATOR_BOTH(log) EMULATOR_BOTH(log2) EMULATOR_BOTH(log10)
+EMULATOR_BOTH(sin) EMULATOR_BOTH(cos) EMULATOR_BOTH(sqrt) EMULATOR_BOTH(rsqrt)
+EMULATOR_BOTH(floor) EMULATOR_BOTH(ceil) EMULATOR_BOTH(trunc) EMULATOR_BOTH(rint)
+
+// Tensor cores. Lane 0 holds a whole fragment and does its warp's work; it is also the first lane
+// to go on after the warp has met.
+namespace nvcuda::wmma {
+
+struct matrix_a;
+struct matrix_b;
+struct accumulator;
+struct row_major;
+struct col_major;
+enum layout_t { mem_row_major, mem_col_major };
+
+template <class Use, int M, int N, int K, class T, class Layout = void>
+struct fragment {
+  static constexpr int rows = std::is_same_v<Use, matrix_b> ? K : M;
+  static constexpr int columns = std::is_same_v<Use, matrix_a> ? K : N;
+  static constexpr layout_t layout =
+      std::is_same_v<Layout, col_major> ? mem_col_major : mem_row_major;
+  using Element = T;
+  using Wide = std::conditional_t<std::is_integral_v<T>, int, float>;
+  Wide at[rows][columns];
+
+  template <class F>
+  void each(F f) {
+    if (emulator::lane() != 0) return;
+    for (int i = 0; i < rows; ++i)
+      for (int j = 0; j < columns; ++j) f(at[i][j], i, j);
+  }
+};
+
+inline size_t offset(layout_t layout, size_t stride, int i, int j) {
+  return layout == mem_row_major ? i * stride + j : j * stride + i;
+}
+
+template <class F, class V>
+void fill_fragment(F& f, V value) {
+  f.each([&](auto& x, int, int) { x = typename F::Wide(typename F::Element(value)); });
+}
+template <class F, class T>
+void load_matrix_sync(F& f, const T* from, unsigned stride, layout_t layout = F::layout) {
+  __syncwarp();
+  f.each([&](auto& x, int i, int j) { x = typename F::Wide(from[offset(layout, stride, i, j)]); });
+}
+template <class F, class T>
+void store_matrix_sync(T* to, F& f, unsigned stride, layout_t layout) {
+  __syncwarp();
+  f.each([&](auto& x, int i, int j) { to[offset(layout, stride, i, j)] = T(x); });
+}
+template <class D, class A, class B>
+void mma_sync(D& d, const A& a, const B& b, const D& c) {
+  d.each([&](auto& x, int i, int j) {
+    auto sum = c.at[i][j];
+    for (int k = 0; k < A::columns; ++k) sum += a.at[i][k] * b.at[k][j];
+    x = typename D::Wide(typename D::Element(sum));
+  });
+}
+
+}  // namespace nvcuda::wmma
+
+#endif

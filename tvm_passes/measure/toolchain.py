@@ -1,0 +1,154 @@
+"""Find the CUDA tools, from pip or from an installed toolkit, and the GPU if there is one."""
+
+import ctypes
+import dataclasses
+import functools
+import importlib
+import importlib.util
+import os
+import re
+import shlex
+import shutil
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import tvm
+from tvm.support import nvcc
+from tvm.target import Target
+
+DEFAULT_ARCH = "sm_90"
+CUDA_PACKAGES = "cuda-bindings 'cuda-toolkit[nvrtc,cudart,cccl,crt]==13.0.*' nvidia-cuda-nvdisasm"
+
+
+class ToolMissing(RuntimeError):
+    """An optional package, a program or a GPU is needed. The message says how to get it."""
+
+
+def require(module: str, packages: str | None = None) -> ModuleType:
+    """Import an optional module, or raise ToolMissing with the command that installs it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ToolMissing(
+            f"{module} cannot be imported ({error}); install it with: "
+            f"pip install {packages or module}"
+        ) from None
+
+
+def _cuda_file(relative: str) -> Path:
+    """A file of the CUDA toolkit. pip's comes first: it is the one that matches NVRTC."""
+    spec = importlib.util.find_spec("nvidia")
+    packages = (spec.submodule_search_locations or []) if spec else []
+    roots = [root for p in packages for root in sorted(Path(p).glob("cu[0-9]*"), reverse=True)]
+    roots += [Path(os.environ[name]) for name in ("CUDA_PATH", "CUDA_HOME") if name in os.environ]
+    if compiler := shutil.which("nvcc"):
+        roots.append(Path(compiler).resolve().parents[1])
+    for root in [*roots, Path("/usr/local/cuda")]:
+        if (root / relative).is_file():
+            return root / relative
+    raise ToolMissing(
+        f"CUDA's {relative} was not found; install it with: pip install {CUDA_PACKAGES}"
+    )
+
+
+def cuda_include() -> Path:
+    """The directory of CUDA's headers."""
+    return _cuda_file("include/cuda_fp16.h").parent
+
+
+def nvdisasm() -> Path:
+    """CUDA's disassembler."""
+    return _cuda_file("bin/nvdisasm")
+
+
+def cxx() -> str:
+    """The C++ compiler of the emulator."""
+    if compiler := shutil.which("g++"):
+        return compiler
+    raise ToolMissing("g++ was not found; install it, for example with: apt install g++")
+
+
+def _nvrtc() -> Any:
+    nvrtc = require("cuda.bindings.nvrtc", CUDA_PACKAGES)
+    try:
+        nvrtc.nvrtcVersion()
+    except RuntimeError:
+        raise ToolMissing(
+            f"NVRTC was not found; install it with: pip install {CUDA_PACKAGES}"
+        ) from None
+    return nvrtc
+
+
+def nvrtc_version() -> str:
+    """Such as "13.0"."""
+    _, major, minor = _nvrtc().nvrtcVersion()
+    return f"{major}.{minor}"
+
+
+def architectures() -> list[str]:
+    """The names, such as "sm_90", of the GPU architectures that NVRTC compiles for."""
+    return [f"sm_{number}" for number in _nvrtc().nvrtcGetSupportedArchs()[1]]
+
+
+def configure() -> None:
+    """Point TVM, in this process and its children, at the headers that NVRTC needs."""
+    _nvrtc()
+    include = cuda_include()
+    os.environ["CUDA_PATH"] = str(include.parent)
+    flags = shlex.split(os.environ.get("TVM_CUDA_NVRTC_EXTRA_OPTS", ""))
+    if (flag := f"-I{include / 'cccl'}") not in flags:
+        os.environ["TVM_CUDA_NVRTC_EXTRA_OPTS"] = shlex.join([*flags, flag])
+
+
+def cuda_target(arch: str | None = None) -> Target:
+    """The CUDA target for `arch`: by default the GPU's, or `DEFAULT_ARCH` without one."""
+    if arch is None:
+        arch = found.arch if (found := gpu()) else DEFAULT_ARCH
+    elif re.sub(r"(?<=\d)[af]$", "", arch) not in architectures():
+        raise ValueError(f"unknown arch '{arch}'; NVRTC knows {', '.join(architectures())}")
+    limits = {"max_threads_per_block": 1024, "max_shared_memory_per_block": 49152}
+    return Target({"kind": "cuda", "arch": arch, **limits}, host="llvm")
+
+
+def compile_cubin(source: str, arch: str = DEFAULT_ARCH) -> bytes:
+    """Compile CUDA source with NVRTC and the flags that TVM uses on a GPU."""
+    configure()
+    with cuda_target(arch):
+        return bytes(nvcc.compile_cuda(source, "cubin", arch, compiler="nvrtc"))
+
+
+@dataclasses.dataclass(frozen=True)
+class Gpu:
+    name: str
+    arch: str
+
+
+@functools.cache
+def gpu() -> Gpu | None:
+    """The first GPU that the driver reports."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    device, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+    if driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), 0):
+        return None
+    name = ctypes.create_string_buffer(256)
+    driver.cuDeviceGetName(name, len(name), device)
+    compute_capability_major, compute_capability_minor = 75, 76
+    driver.cuDeviceGetAttribute(ctypes.byref(major), compute_capability_major, device)
+    driver.cuDeviceGetAttribute(ctypes.byref(minor), compute_capability_minor, device)
+    return Gpu(name.value.decode(), f"sm_{major.value}{minor.value}")
+
+
+def gpu_present() -> bool:
+    """Whether there is a GPU. If so, TVM can use it once this has returned."""
+    if gpu() is None:
+        return False
+    configure()
+    if tvm.get_global_func("device_api.cuda", allow_missing=True) is None:
+        # pip's libcudart is not on the loader's path, so TVM skipped its CUDA runtime at import.
+        ctypes.CDLL(str(_cuda_file("lib/libcudart.so.13")), ctypes.RTLD_GLOBAL)
+        ctypes.CDLL(str(Path(tvm.__file__).parent / "lib" / "libtvm_runtime_cuda.so"))
+    return True
