@@ -1,0 +1,345 @@
+"""Hides data from TVM's simplifier, which treats every value as a number that cannot overflow.
+
+Each operand of a data operation goes behind a `keep` call with a tag of its own. The simplifier
+then sees one operator at a time, with no two operands alike and no constant to fold, and can
+learn nothing from a condition that it could apply elsewhere.
+
+Calls cost build time and blind TVM's other passes, so they are left out where they are needless:
+around a stored or selected value, a float load that has no twin to cancel against, the product
+that llvm fuses into a sum, and the indices added to an address.
+"""
+
+import functools
+import itertools
+import math
+
+import tvm_ffi
+from tvm import tirx
+from tvm.ir import Call, TensorLoad, Var, prim
+
+from tvm_passes import intrinsics
+from tvm_passes.core import ir
+from tvm_passes.core.facts import Facts
+from tvm_passes.core.ir import Expr, Stmt
+from tvm_passes.core.walk import Mutator, with_parts
+from tvm_passes.shield import marks
+from tvm_passes.shield.memory import Memory, written_by
+
+_ADDRESS_TYPES = ("int32", "int64")
+_INT32_MAX = 2**31 - 1
+_LOGIC = (prim.And, prim.Or, prim.Not)
+_SHIFTS = (prim.LShift, prim.RShift)
+_HINTS = (ir.LIKELY, "tirx.tvm_thread_invariant")  # other passes look for these around a condition
+
+
+def hide_data(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
+    return _Hider(func).function(func, facts).with_attr(marks.HIDDEN, True)
+
+
+class _Hider(Mutator):
+    def __init__(self, func: tirx.PrimFunc) -> None:
+        self._func = func
+        self._tags = itertools.count(1)
+        # For one statement only: after a store, the same node must not look the same.
+        self._done: dict[tuple[int, Facts, bool], tuple[Expr, Expr]] = {}
+        self._speculative = False  # whether this code also runs where its value is not wanted
+
+    # Statements
+
+    def stmt(self, s: Stmt, facts: Facts) -> Stmt:
+        self._done.clear()
+        if type(s) is tirx.AssertStmt:
+            hidden = self._condition(s.condition, facts)
+            return tvm_ffi.structural_mutate(
+                s, (type(s.condition), lambda e, _: hidden if e.same_as(s.condition) else e)
+            )
+        if type(s) is tirx.AttrStmt and isinstance(s.node, tirx.CommReducer):
+            s = tirx.AttrStmt(self._reducer(s.node, facts), s.attr_key, s.value, s.body)
+        old_exprs, old_stmts = ir.parts(s)
+        exprs = self._expressions_of(s, list(old_exprs), facts)
+        scopes = self.scopes(s, list(old_exprs), facts)
+        stmts = [self.stmt(b, scopes[min(k, len(scopes) - 1)]) for k, b in enumerate(old_stmts)]
+        if ir.all_same(old_exprs, exprs) and ir.all_same(old_stmts, stmts):
+            return s
+        return with_parts(s, exprs, stmts)
+
+    def _expressions_of(self, s: Stmt, exprs: list[Expr], facts: Facts) -> list[Expr]:
+        kind = type(s)
+        if kind is tirx.BufferStore:
+            return [self.expr(exprs[0], facts), *self._indices(s.buffer, exprs[1:], facts)]
+        if kind is tirx.IfThenElse or kind is tirx.While:
+            return [self._condition(exprs[0], facts)]
+        if kind is tirx.AttrStmt or (kind is tirx.For and s.kind == tirx.ForKind.THREAD_BINDING):
+            return exprs  # TVM must be able to prove that a kernel's thread extents agree
+        if kind is tirx.Evaluate:
+            return [self.expr(exprs[0], facts)]
+        return [self._binding(e, facts) for e in exprs]
+
+    def _reducer(self, reducer: Expr, facts: Facts) -> tirx.CommReducer:
+        results = [self.expr(e, facts) for e in reducer.result]
+        return tirx.CommReducer(reducer.lhs, reducer.rhs, results, reducer.identity_element)
+
+    def _binding(self, e: Expr, facts: Facts) -> Expr:
+        """A value that TVM may put in the place of a variable."""
+        dtype = ir.dtype_of(e)
+        if dtype == "bool":
+            return self._condition(e, facts)
+        if dtype in _ADDRESS_TYPES and facts.is_data(e):
+            return self._addend(e, facts)
+        return self.expr(e, facts)
+
+    # Values
+
+    def expr(self, e: Expr, facts: Facts) -> Expr:
+        """`e` where no operator is applied to it."""
+        kind = type(e)
+        if kind is Var or kind is prim.IntImm:
+            return e
+        key = e.__chandle__(), facts, self._speculative
+        if key not in self._done:
+            self._done[key] = self._hidden(e, facts), e
+        return self._done[key][0]
+
+    def _hidden(self, e: Expr, facts: Facts) -> Expr:
+        kind = type(e)
+        if kind is TensorLoad and (old := ir.children(e)):
+            return _rebuilt(e, old, self._indices(e.source, list(old), facts))
+        if kind is prim.FloatImm:
+            return self._float_constant(e, facts)
+        if kind in _LOGIC:
+            return self._logic(e, facts)
+        if kind is prim.Select:
+            arms = [self._maybe_unused(arm, facts) for arm in (e.true_value, e.false_value)]
+            return _rebuilt(e, ir.children(e), [self._condition(e.condition, facts), *arms])
+        if kind is Call:
+            return self._call(e, facts)
+        if kind in ir.BINARY or kind in (prim.Cast, prim.BitwiseNot, prim.Ramp):
+            if facts.is_data(e):
+                return self._operation(e, facts)
+            if self._speculative and kind in ir.DIVISIONS and not self._in_range(e, facts):
+                return self._operation(e, facts)  # as data, so that 0 does no harm
+        return self.inside_expr(e, facts)
+
+    def _float_constant(self, e: Expr, facts: Facts) -> Expr:
+        if facts.target_kind == "cuda" and (literal := intrinsics.literal(e)) is not e:
+            return literal
+        if facts.target_kind != "cuda":
+            e = _in_bf16_steps(e)
+        # TVM takes -0.0 and 0.0 for the same expression.
+        return self._keep(e) if type(e) is Call or repr(e.value) == "-0.0" else e
+
+    def _call(self, e: Expr, facts: Facts) -> Expr:
+        name, old = ir.op_name(e), ir.children(e)
+        if name == ir.IF_THEN_ELSE:
+            arms = [
+                self.expr(old[2 - truth], facts.assuming(old[0], truth)) for truth in (True, False)
+            ]
+            return _rebuilt(e, old, [self._condition(old[0], facts), *arms])
+        if name is not None and name.startswith("tvm_passes."):  # their lowering reads constants
+            return _rebuilt(e, old, [a if _is_constant(a) else self.expr(a, facts) for a in old])
+        result = self.inside_expr(e, facts)
+        return _in_bf16_steps(result) if facts.is_pure(e) else result
+
+    def _logic(self, e: Expr, facts: Facts) -> Expr:
+        first, *rest = old = ir.children(e)
+        new = [self._condition(first, facts)]
+        outer, self._speculative = self._speculative, True  # llvm does not short-circuit
+        new += [self._condition(operand, facts) for operand in rest]
+        self._speculative = outer
+        return _rebuilt(e, old, new)
+
+    def _maybe_unused(self, e: Expr, facts: Facts) -> Expr:
+        outer, self._speculative = self._speculative, True
+        result = self.expr(e, facts)
+        self._speculative = outer
+        return result
+
+    def _condition(self, e: Expr, facts: Facts) -> Expr:
+        """Boolean algebra is sound, and the conditions on indices stay in view."""
+        if ir.op_name(e) in _HINTS:
+            return _rebuilt(e, e.args, [self._condition(e.args[0], facts)])
+        if type(e) in _LOGIC or not facts.is_data(e):
+            return self.expr(e, facts)
+        return self._operand(e, facts)
+
+    def _operation(self, e: Expr, facts: Facts) -> Expr:
+        kind, operands = type(e), ir.children(e)
+        source = ir.dtype_of(operands[0])
+        if ir.is_float(source):
+            result = self._float_operation(e, facts, set())
+        else:
+            new = [self._operand(operands[0], facts)]
+            for b in operands[1:]:
+                new.append(
+                    self.expr(b, facts) if self._in_range(e, facts) else self._operand(b, facts)
+                )
+            if kind in ir.COMPARISONS and source.startswith("bool"):  # llvm compares them as floats
+                new = [prim.Cast(ir.with_lanes("int32", ir.lanes_of(source)), x) for x in new]
+            result = ir.with_children(e, new)
+        if ir.is_float(ir.dtype_of(e)):
+            return _in_bf16_steps(result)
+        return self._keep(result)
+
+    def _float_operation(self, e: Expr, facts: Facts, bare: set[Var]) -> Expr:
+        """`bare` collects the buffers whose loads are in view of one another."""
+        new = []
+        fuses = type(e) is prim.Add and not ir.dtype_of(e).startswith("bfloat16")
+        for operand in (old := ir.children(e)):
+            load = operand.value if type(operand) is prim.Cast else operand
+            if type(load) is TensorLoad and load.source not in bare:
+                bare.add(load.source)
+                new.append(self.expr(operand, facts))
+            elif fuses and type(operand) is prim.Mul:
+                new.append(self._float_operation(operand, facts, bare))
+            else:
+                new.append(self._operand(operand, facts))
+        return _rebuilt(e, old, new)
+
+    def _operand(self, e: Expr, facts: Facts) -> Expr:
+        hidden = self.expr(e, facts)
+        if ir.op_name(hidden) == ir.KEEP:
+            return self._keep(hidden.args[0])
+        if facts.is_data(e):
+            return self._keep(hidden)
+        tag = -next(self._tags)
+        if ir.dtype_of(e) == "int64" and type(e) is not prim.IntImm:
+            if max(map(abs, facts.bounds(e))) <= _INT32_MAX:  # so that TVM still narrows its loops
+                return prim.Cast("int64", ir.keep(prim.Cast("int32", hidden), tag))
+        return ir.keep(hidden, tag)
+
+    def _keep(self, e: Expr) -> Expr:
+        return ir.keep(e, next(self._tags))
+
+    def _in_range(self, e: Expr, facts: Facts) -> bool:
+        """Whether `e` divides or shifts by an index or a constant that needs no check."""
+        kind = type(e)
+        if kind not in ir.DIVISIONS and kind not in _SHIFTS:
+            return False
+        b = e.b
+        if facts.is_data(b) and not _is_constant(b):
+            return False
+        if kind in ir.DIVISIONS:
+            return facts.positive(b) and facts.bounds(b)[1] < 2**63
+        return facts.nonneg(b) and facts.less(b, e.ty.dtype.bits)
+
+    # Addresses
+
+    def _indices(self, buffer: Expr, indices: list[Expr], facts: Facts) -> list[Expr]:
+        data = [facts.is_data(index) for index in indices]
+        wide = _may_outgrow_int32(buffer, unknown=any(data))
+        new = []
+        for index, is_data in zip(indices, data, strict=True):
+            index = self._address(index, facts) if is_data else self.expr(index, facts)
+            new.append(_widened(index) if wide else index)
+        return new
+
+    def _address(self, e: Expr, facts: Facts) -> Expr:
+        """One data term and the indices added to it stay a plain sum, so that ramps still form.
+
+        If that sum overflows, it is out of bounds whether it wraps or not.
+        """
+        kind = type(e)
+        if not facts.is_data(e) or ir.element_of(ir.dtype_of(e)) not in _ADDRESS_TYPES:
+            return self.expr(e, facts)
+        if kind is prim.Ramp and not facts.is_data(e.stride):
+            return self._inside_address(e, facts)
+        if kind is prim.Add or kind is prim.Sub:
+            if not (facts.is_data(e.a) and facts.is_data(e.b)):
+                return self._inside_address(e, facts)
+            if (gathered := _with_indices_last(e, facts)) is not None:
+                return self._inside_address(gathered, facts)
+        return self._addend(e, facts)
+
+    def _inside_address(self, e: Expr, facts: Facts) -> Expr:
+        old = ir.children(e)
+        return _rebuilt(e, old, [self._address(part, facts) for part in old])
+
+    def _addend(self, e: Expr, facts: Facts) -> Expr:
+        """TVM shrinks a buffer to the rows that are used only if it can read their indices."""
+        return e if self._is_harmless(e, facts) else self._operand(e, facts)
+
+    def _is_harmless(self, e: Expr, facts: Facts) -> bool:
+        """Whether `e` is as good as a variable: it cannot wrap, and no store changes it."""
+        kind = type(e)
+        if kind is prim.Cast:
+            source, (lowest, highest) = ir.dtype_of(e.value), ir.range_of(ir.dtype_of(e))
+            if not ir.is_integer(source):
+                return False
+            widens = lowest <= ir.range_of(source)[0] and ir.range_of(source)[1] <= highest
+            return widens and self._is_harmless(e.value, facts)
+        if kind is prim.FloorDiv or kind is prim.FloorMod:
+            return _is_constant(e.b) and self._in_range(e, facts) and self._is_harmless(e.a, facts)
+        if kind is TensorLoad and (indices := ir.children(e)):
+            same = ir.all_same(indices, ir.children(self.expr(e, facts)))
+            return same and not self._memory.may_change(e.source, self._written)
+        return kind is Var
+
+    @functools.cached_property
+    def _memory(self) -> Memory:
+        return Memory(self._func)
+
+    @functools.cached_property
+    def _written(self) -> set[Var]:
+        return written_by(self._func.body)
+
+
+def _rebuilt(e: Expr, old: Expr, new: list[Expr]) -> Expr:
+    return e if ir.all_same(old, new) else ir.with_children(e, new)
+
+
+def _is_constant(e: Expr) -> bool:
+    return type(e.value if type(e) is prim.Broadcast else e) in (prim.IntImm, prim.FloatImm)
+
+
+def _in_bf16_steps(e: Expr) -> Expr:
+    """Where a target has no bfloat16, TVM computes in float32 and rounds only what it stores."""
+    dtype = ir.dtype_of(e)
+    return ir.call(marks.ROUND_BF16, [e], dtype) if dtype.startswith("bfloat16") else e
+
+
+def _with_indices_last(e: Expr, facts: Facts) -> Expr | None:
+    """(x + i) + (y + j) -> ((x + y) + i) + j, for data x and y. None if there is no such i."""
+    data: list[tuple[bool, Expr]] = []
+    indices: list[tuple[bool, Expr]] = []
+    stack = [(True, e)]
+    while stack:
+        added, term = stack.pop()
+        if not facts.is_data(term):
+            indices.append((added, term))
+        elif type(term) in (prim.Add, prim.Sub):
+            stack += [(added == (type(term) is prim.Add), term.b), (added, term.a)]
+        else:
+            data.append((added, term))
+    if not indices:
+        return None
+    terms = data + indices
+    total = terms.pop(0)[1] if terms[0][0] else ir.const_like(0, e)
+    for added, term in terms:
+        total = (prim.Add if added else prim.Sub)(total, term)
+    return total
+
+
+def _may_outgrow_int32(buffer: Expr, unknown: bool) -> bool:
+    """Whether TVM would flatten in int32 offsets that do not fit. If it cannot be told, `unknown`."""
+    ty = buffer.ty
+    shape = list(ty.shape)
+    if not shape or ir.dtype_of(shape[0]) != "int32" or ty.storage_scope != "global":
+        return False
+    strides = list(ty.strides)
+    if len(shape) == 1 and not strides:
+        return False
+    if any(type(n) is not prim.IntImm for n in shape + strides):
+        return unknown
+    if strides:
+        return (
+            sum((n.value - 1) * s.value for n, s in zip(shape, strides, strict=True)) > _INT32_MAX
+        )
+    return math.prod(n.value for n in shape) > _INT32_MAX
+
+
+def _widened(index: Expr) -> Expr:
+    """An address in int64, with the casts on the terms of its sum."""
+    wide = ir.with_lanes("int64", ir.lanes_of(ir.dtype_of(index)))
+    if type(index) in (prim.Add, prim.Sub, prim.Ramp):
+        return ir.with_children(index, [_widened(part) for part in ir.children(index)])
+    return ir.cast(wide, index)

@@ -1,0 +1,140 @@
+"""The last pass of a build: takes the marks of `hide` away, and makes data arithmetic exact.
+
+It runs after TVM's `LowerIntrin`, so every division left truncates. Unrolled code is large, so it
+is called back only for the few kinds of node that it may change.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import tvm_ffi
+from tvm import tirx
+from tvm.ir import Call, TensorLoad, Var, prim
+
+from tvm_passes.core import ir
+from tvm_passes.core.facts import Facts
+from tvm_passes.core.ir import Expr
+from tvm_passes.shield import exact, marks
+
+_WRAPPING = (prim.Add, prim.Sub, prim.Mul)
+# An identity that TVM's LLVM back end knows. That back end runs the simplifier on each binding,
+# and aborts where it would have aborted in a pass.
+_LLVM_IDENTITY = "tirx.tvm_thread_invariant"
+
+Mutate = Any  # tvm_ffi's StructuralMutator
+
+
+def legalize_data(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
+    if facts.target_kind != "cuda" and marks.HIDDEN not in func.attrs:
+        return func  # the host code of a target that builds as stock
+    body = _Legalizer(facts.target_kind).run(func.body)
+    return func if body.same_as(func.body) else func.with_body(body)
+
+
+class _Legalizer:
+    def __init__(self, target_kind: str | None) -> None:
+        self._llvm = target_kind == "llvm"
+        self._wrapping = exact.wrapping_in_llvm if self._llvm else exact.wrapping_in_c
+        self._done: dict[int, tuple[Expr, Expr]] = {}  # holds each node, to keep its handle
+
+    def run(self, body: ir.Stmt) -> ir.Stmt:
+        visits: list[tuple[Any, Any]] = [(Call, self._call), ((prim.Div, prim.Mod), self._division)]
+        if self._llvm:
+            visits.append((prim.NE, self._not_equal))
+        else:
+            visits.append(((prim.Cast, prim.Select), self._lane_by_lane))
+        callbacks = [(kinds, self._memoised(visit)) for kinds, visit in visits]
+        return tvm_ffi.structural_mutate(body, callbacks)
+
+    def _memoised(self, visit: Callable[[Expr, Mutate], Expr]) -> Callable[[Expr, Mutate], Expr]:
+        def callback(e: Expr, mutator: Mutate) -> Expr:
+            handle = e.__chandle__()
+            if (done := self._done.get(handle)) is None:
+                done = self._done[handle] = visit(e, mutator), e
+            return done[0]
+
+        return callback
+
+    def _call(self, e: Expr, mutator: Mutate) -> Expr:
+        name = ir.op_name(e)
+        if name == ir.KEEP:
+            inner = e.args[0]
+            wraps = ir.is_integer(ir.dtype_of(inner)) and not marks.holds_index(e)
+            value = self._integer(inner, mutator) if wraps else mutator.mutate(inner)
+            return ir.call(_LLVM_IDENTITY, [value], ir.dtype_of(value)) if self._llvm else value
+        if name == marks.ROUND_BF16:
+            value = mutator.mutate(e.args[0])
+            widened = ir.dtype_of(value).startswith("float32")
+            return exact.rounded_to_bf16(value) if widened else value
+        if name == "tirx.call_pure_extern" and not self._llvm:
+            return self._lane_by_lane(e, mutator)
+        return mutator.default_mutate(e)
+
+    def _integer(self, e: Expr, mutator: Mutate) -> Expr:
+        """One data operation, with whatever TVM has expanded it into."""
+        kind = type(e)
+        if kind in _WRAPPING:
+            return self._wrapping(kind, self._integer(e.a, mutator), self._integer(e.b, mutator))
+        if kind is prim.LShift or kind is prim.RShift:
+            a, count = mutator.mutate(e.a), mutator.mutate(e.b)
+            if marks.is_kept(e.b):
+                return exact.shift(kind, a, count, self._wrapping)
+            return self._wrapping(kind, a, count) if kind is prim.LShift else kind(a, count)
+        if kind is prim.BitwiseNot and not self._llvm:
+            return exact.complement_in_c(mutator.mutate(e.a))
+        if kind is prim.Ramp:
+            base, stride = (prim.Broadcast(mutator.mutate(x), e.lanes) for x in (e.base, e.stride))
+            lane = prim.Ramp(ir.const(0, "int32"), ir.const(1, "int32"), e.lanes)
+            steps = self._wrapping(prim.Mul, stride, ir.cast(ir.dtype_of(e), lane))
+            return self._wrapping(prim.Add, base, steps)
+        if kind is prim.Broadcast:
+            return prim.Broadcast(self._integer(e.value, mutator), e.lanes)
+        if kind is prim.Let:
+            return prim.Let(e.var, mutator.mutate(e.value), self._integer(e.body, mutator))
+        if kind is prim.Select and ir.lanes_of(ir.dtype_of(e)) != 1:  # both arms run
+            arms = (self._integer(arm, mutator) for arm in (e.true_value, e.false_value))
+            return self._with_fresh_loads(prim.Select(mutator.mutate(e.condition), *arms))
+        return mutator.mutate(e)
+
+    def _division(self, e: Expr, mutator: Mutate) -> Expr:
+        if not ir.is_integer(ir.dtype_of(e)) or _constant(e.b) not in (None, 0, -1):
+            return mutator.default_mutate(e)
+        a, b = mutator.mutate(e.a), mutator.mutate(e.b)
+        if marks.is_kept(e.b):
+            return exact.division(type(e), a, b, self._wrapping)
+        # TVM's common-subexpression pass moves an index division above the test that guards it.
+        return type(e)(a, exact.nonzero(b))
+
+    def _not_equal(self, e: Expr, mutator: Mutate) -> Expr:
+        """TVM gives LLVM an ordered `!=`, which is false for NaN."""
+        e = mutator.default_mutate(e)
+        return prim.Not(prim.EQ(e.a, e.b)) if ir.is_float(ir.dtype_of(e.a)) else e
+
+    def _lane_by_lane(self, e: Expr, mutator: Mutate) -> Expr:
+        e = mutator.default_mutate(e)
+        return e if ir.lanes_of(ir.dtype_of(e)) == 1 else self._with_fresh_loads(e)
+
+    def _with_fresh_loads(self, e: Expr) -> Expr:
+        """TVM's CUDA printer reuses an earlier vector operand of the same text, across stores."""
+        if self._llvm:
+            return e
+        return ir.with_children(e, [_named(x) if _loads(x) else x for x in ir.children(e)])
+
+
+def _constant(e: Expr) -> int | None:
+    e = ir.unkept(e)
+    e = ir.unkept(e.value) if type(e) is prim.Broadcast else e
+    return e.value if type(e) is prim.IntImm else None
+
+
+def _loads(e: Expr) -> bool:
+    """Whether the text that TVM prints for `e` may hold a load. Vector operators print a name."""
+    if type(e) in ir.BINARY or type(e) in (prim.Cast, prim.Select, prim.Let):
+        if ir.lanes_of(ir.dtype_of(e)) != 1:
+            return False
+    return any(type(part) is TensorLoad for part in ir.subexpressions(e))
+
+
+def _named(e: Expr) -> Expr:
+    var = Var("loaded", e.ty)
+    return prim.Let(var, e, var)
