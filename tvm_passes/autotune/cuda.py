@@ -1,0 +1,136 @@
+"""Sketches for CUDA that hold for every size."""
+
+from collections.abc import Sequence
+
+from tvm.s_tir import Schedule
+from tvm.s_tir.schedule import LoopRV
+
+from tvm_passes.autotune.blocks import (
+    Factor,
+    Nest,
+    NotApplicable,
+    choose,
+    factor,
+    fuse,
+    inline,
+    nest,
+    place,
+    row_structure,
+    stages,
+    worth_tiling,
+)
+
+THREADS = (32, 64, 128, 256, 512, 1024)
+
+
+def separate(sch: Schedule, *, cooperate: bool) -> None:
+    """One kernel for each block. Threads work alone, or with `cooperate` through shared memory."""
+    inline(sch, into_reductions=True)
+    cooperated = False
+    for block in stages(sch):
+        loops = nest(sch, block)
+        if cooperate and loops.reuses_inputs:
+            _shared_tiles(sch, loops)
+        elif cooperate and loops.reduce:
+            sch.bind(fuse(sch, loops.spatial), "blockIdx.x")
+            _across_threads(sch, loops.reduce, [choose(sch, THREADS)])
+        elif cooperate and loops.transposed_read:
+            _transpose(sch, loops, *loops.transposed_read)
+        else:
+            (_thread_reduction if loops.reduce else _elementwise)(sch, loops)
+            continue
+        cooperated = True
+    if cooperate and not cooperated:
+        raise NotApplicable
+
+
+def rows(sch: Schedule) -> None:
+    """Softmax and normalisations: one kernel, with a thread block for each row."""
+    inline(sch, into_reductions=True)
+    producers, output, depth = row_structure(sch)
+    threads = choose(sch, THREADS)
+    for block in reversed(producers):
+        sch.set_scope(block, 0, "shared")
+        inner = place(sch, block, output.spatial[depth - 1])
+        _across_threads(sch, inner[depth:], [threads])
+    _across_threads(sch, output.spatial[depth:], [threads])
+    row = fuse(sch, output.spatial[:depth])
+    sch.bind(row, "blockIdx.x")
+    sch.annotate(row, "pragma_auto_unroll_max_step", choose(sch, (0, 16, 64, 256)))
+    sch.annotate(row, "pragma_unroll_explicit", 1)
+
+
+def _across_threads(sch: Schedule, loops: Sequence[LoopRV], threads: Sequence[Factor]) -> None:
+    """Deal the iterations of `loops` out to a block of as many threads as the factors' product."""
+    if not loops:
+        raise NotApplicable
+    step, *parts = sch.split(fuse(sch, loops), [None, *threads])
+    thread = fuse(sch, parts)
+    sch.reorder(thread, step)
+    sch.bind(thread, "threadIdx.x")
+
+
+def _elementwise(sch: Schedule, loops: Nest) -> None:
+    """Decides the block size, the elements for each thread, and the vector width."""
+    width = factor(sch, loops.spatial[-1], (1, 2, 4))
+    vectors, lanes = sch.split(fuse(sch, loops.spatial), [None, width])
+    factors = [None, choose(sch, (1, 2, 4, 8)), choose(sch, THREADS)]
+    block, step, thread = sch.split(vectors, factors)
+    sch.reorder(thread, step)
+    sch.bind(block, "blockIdx.x")
+    sch.bind(thread, "threadIdx.x")
+    sch.unroll(step)
+    sch.vectorize(lanes)
+
+
+def _thread_reduction(sch: Schedule, loops: Nest) -> None:
+    """A thread for each output, which it sums in a register."""
+    copy_out = sch.cache_write(loops.block, 0, "local")
+    block, thread = sch.split(fuse(sch, loops.spatial), [None, choose(sch, THREADS)])
+    sch.bind(block, "blockIdx.x")
+    sch.bind(thread, "threadIdx.x")
+    place(sch, copy_out, thread, after=True)
+    sch.decompose_reduction(loops.block, loops.reduce[0])
+
+
+def _transpose(sch: Schedule, loops: Nest, read_index: int, along: int) -> None:
+    """Turn a tile in shared memory, so that both the reads and the writes are coalesced."""
+    read, write = loops.spatial[along], loops.spatial[-1]
+    others = [loop for index, loop in enumerate(loops.spatial[:-1]) if index != along]
+    tile = sch.cache_read(loops.block, read_index, "shared")
+    read_outer, read_inner = sch.split(read, [None, choose(sch, (16, 32, 64))])
+    write_outer, write_inner = sch.split(write, [None, choose(sch, (16, 32, 64))])
+    sch.reorder(*others, read_outer, write_outer, read_inner, write_inner)
+    threads = [choose(sch, THREADS[1:-1])]
+    _across_threads(sch, place(sch, tile, write_outer), threads)
+    _across_threads(sch, [read_inner, write_inner], threads)
+    sch.bind(fuse(sch, [*others, read_outer, write_outer]), "blockIdx.x")
+    # An odd row length spreads a column over the memory banks.
+    sch.storage_align(tile, 0, axis=-2, factor=32, offset=1)
+
+
+def _shared_tiles(sch: Schedule, loops: Nest) -> None:
+    """Matmul and convolution: inputs staged in shared memory, and the output in registers."""
+    copy_out = sch.cache_write(loops.block, 0, "local")
+    staged = [sch.cache_read(loops.block, index, "shared") for index in range(len(loops.reads))]
+    whole, tiled = worth_tiling(sch, loops.spatial)
+    # A block's threads are the product over the loops, so the more loops, the fewer on each.
+    choices = {1: THREADS, 2: (4, 8, 16, 32)}.get(len(tiled), (1, 2, 4, 8, 16))
+    threads = [choose(sch, choices) for _ in tiled]
+    tiles = [
+        sch.split(loop, [None, count, factor(sch, loop, (1, 2, 4))])
+        for loop, count in zip(tiled, threads, strict=True)
+    ]
+    block, thread, element = zip(*tiles, strict=True)
+    block = (*whole, *block)
+    steps = [sch.split(k, [None, factor(sch, k, (1, 3, 4, 8, 16, 32))]) for k in loops.reduce]
+    step, within = zip(*steps, strict=True)
+    sch.reorder(*block, *thread, *step, *within, *element)
+    place(sch, copy_out, thread[-1], after=True)
+    sch.bind(fuse(sch, block), "blockIdx.x")
+    sch.bind(fuse(sch, thread), "threadIdx.x")
+    for stage in staged:
+        _across_threads(sch, place(sch, stage, step[-1]), threads)
+    for loop in element:
+        sch.unroll(loop)
+    sch.decompose_reduction(loops.block, step[0])

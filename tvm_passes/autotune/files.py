@@ -1,0 +1,75 @@
+"""Writing files so that a kill at any moment loses nothing, and reading what a kill left."""
+
+import fcntl
+import json
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from tvm_passes.autotune.errors import TuningError
+
+
+def encode(value: Any) -> bytes:
+    """One line of JSON."""
+    return json.dumps(value, separators=(",", ":"), allow_nan=False).encode() + b"\n"
+
+
+def append(path: Path, data: bytes) -> None:
+    _write(path, "ab", data)
+
+
+def replace(path: Path, data: bytes) -> None:
+    """A reader finds the old contents or the new ones."""
+    partial = path.with_name(f".{path.name}.partial")
+    _write(partial, "wb", data)
+    partial.replace(path)
+
+
+def _write(path: Path, mode: str, data: bytes) -> None:
+    with path.open(mode) as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def recover_lines(path: Path, is_valid: Callable[[Any], bool]) -> list[Any]:
+    """The values in a file of JSON lines. Other lines move to PATH.rejected, with a warning.
+
+    Afterwards the file ends with a newline, so it is safe to append to.
+    """
+    contents = path.read_bytes() if path.exists() else b""
+    values, kept, rejected = [], [], []
+    for line in contents.removesuffix(b"\n").split(b"\n") if contents else []:
+        try:
+            valid = is_valid(value := json.loads(line))
+        except ValueError:
+            valid = False
+        if valid:
+            values.append(value)
+        (kept if valid else rejected).append(line + b"\n")
+    if rejected:
+        aside = path.with_name(f"{path.name}.rejected")
+        append(aside, b"".join(rejected))
+    if b"".join(kept) != contents:
+        replace(path, b"".join(kept))
+    if rejected:
+        warnings.warn(
+            f"{path}: moved {len(rejected)} torn or blank line(s) to {aside.name}", stacklevel=2
+        )
+    return values
+
+
+@contextmanager
+def sole_writer(directory: Path) -> Iterator[None]:
+    """Hold the directory's lock. The system releases it when the process ends, however it does."""
+    with (directory / ".lock").open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise TuningError(
+                f"{directory} is in use by another tuning run; wait for it, or use another directory"
+            ) from None
+        yield

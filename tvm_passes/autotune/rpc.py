@@ -1,0 +1,126 @@
+"""Measuring on other GPUs and machines, through TVM's RPC tracker."""
+
+import dataclasses
+import errno
+import ipaddress
+import itertools
+import os
+import socket
+import struct
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
+
+from tvm.rpc import base, server
+from tvm.s_tir.meta_schedule.runner import RPCConfig
+
+from tvm_passes.autotune.jobs import Site
+from tvm_passes.measure import toolchain
+
+LOOPBACK = "127.0.0.1"
+_uploads = itertools.count()
+
+
+@dataclasses.dataclass(frozen=True)
+class Tracker:
+    """An RPC tracker, and the key under which the servers to use are registered with it."""
+
+    key: str
+    host: str = LOOPBACK
+    port: int = 9190
+
+    def __post_init__(self) -> None:
+        for name in ("key", "host"):
+            if not isinstance(value := getattr(self, name), str) or len(value.split()) != 1:
+                raise ValueError(f"the tracker's {name} must be one word, not {value!r}")
+        if type(self.port) is not int or not 0 < self.port < 65536:
+            raise ValueError(f"the tracker's port must be from 1 to 65535, not {self.port!r}")
+
+    @classmethod
+    def parse(cls, address: str, key: str) -> Self:
+        """From "HOST:PORT"."""
+        host, _, port = address.rpartition(":")
+        if not host or not port.isdecimal():
+            raise ValueError(f"a tracker's address is HOST:PORT, not '{address}'")
+        return cls(key, host, int(port))
+
+    def __str__(self) -> str:
+        return f"the tracker at {self.host}:{self.port}"
+
+
+def count_servers(tracker: Tracker) -> int:
+    """Raises OSError if the tracker does not answer. TVM's client would retry for a minute."""
+    magic = struct.pack("<i", base.RPC_TRACKER_MAGIC)
+    with socket.create_connection((tracker.host, tracker.port), timeout=10) as connection:
+        connection.sendall(magic)
+        if base.recvall(connection, len(magic)) != magic:
+            raise OSError("it is not an RPC tracker")
+        base.sendjson(connection, [base.TrackerCode.SUMMARY])
+        _, summary = base.recvjson(connection)
+    return sum(info.get("key") == f"server:{tracker.key}" for info in summary["server_info"])
+
+
+class Remote(Site):
+    """The server that this worker process has reserved, from `reserve` until `release`."""
+
+    in_host_memory = False
+    _session: Any = None
+
+    @staticmethod
+    def reserve(tracker: Tracker, timeout: int) -> None:
+        """Wait for a free server, which will end the session by itself after `timeout`."""
+        config = RPCConfig(tracker.host, tracker.port, tracker.key, session_timeout_sec=timeout)
+        Remote._session = config.connect_server()
+
+    @property
+    def device(self) -> Any:
+        return Remote._session.cuda() if self.kind == "cuda" else Remote._session.cpu()
+
+    def load(self, library: Path) -> Any:
+        # A server unpacks each name once, so a library that is loaded twice needs two.
+        name = f"library{next(_uploads)}.tar"
+        Remote._session.upload(str(library), name)
+        return Remote._session.load_module(name)
+
+    def release(self) -> None:
+        Remote._session = None
+
+
+def listening(host: str, first_port: int) -> socket.socket:
+    """A socket on the first free port from `first_port`."""
+    for port in range(first_port, min(first_port + 100, 65536)):
+        try:
+            return socket.create_server((host, port), family=base.get_addr_family((host, port)))
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise ValueError(f"cannot listen on {host}:{port}: {error}") from None
+    raise ValueError(f"no port is free on {host} from {first_port} on")
+
+
+def serve(listener: socket.socket, tracker: Tracker) -> None:
+    """Be TVM's RPC server in this process, for ever, with two changes.
+
+    TVM's stops listening when a kernel crashes, and this one carries on. And each session, which
+    is a process of its own, finds the CUDA libraries that pip installed.
+    """
+    serving: Callable[..., None] = server._serving
+    environment: Callable[..., Any] = server._server_env
+
+    def survive(connection: socket.socket, *args: Any) -> None:
+        directory = os.getcwd()
+        try:
+            serving(connection, *args)
+        except RuntimeError as error:
+            server.logger.warning("%s", error)
+            os.chdir(directory)
+            connection.close()
+
+    def with_cuda(*args: Any) -> Any:
+        toolchain.gpu_present()
+        return environment(*args)
+
+    vars(server).update(_serving=survive, _server_env=with_cuda)
+    host, port = listener.getsockname()[:2]
+    # Without an address of its own, a server is known by the one from which it calls the tracker.
+    address = None if ipaddress.ip_address(host).is_unspecified else host
+    server._listen_loop(listener, port, tracker.key, (tracker.host, tracker.port), None, address)

@@ -1,0 +1,52 @@
+"""From a stored trace to the scheduled function that is built."""
+
+import importlib
+from typing import Any
+
+import tvm
+from tvm import relax, tirx
+from tvm.s_tir import Schedule
+from tvm.s_tir.schedule import Trace
+from tvm.target import Target
+
+from tvm_passes.autotune.tiles import with_constant_tiles
+
+# A trace as MetaSchedule writes it: [instructions, decisions].
+TraceJSON = list[Any]
+
+# The trace with no instruction stands for what a build does without tuning.
+UNTUNED: TraceJSON = [[], []]
+
+
+def load_tensor_intrinsics() -> None:
+    """Register wmma and its kin. That takes many seconds, so it is done only on demand."""
+    importlib.import_module("tvm.s_tir.tensor_intrin")
+
+
+def replay(func: tirx.PrimFunc, trace: TraceJSON) -> Schedule:
+    if any(instruction[0] == "Tensorize" for instruction in trace[0]):
+        load_tensor_intrinsics()
+    sch = Schedule(tvm.IRModule({"main": func}))
+    Trace.apply_json_to_schedule(trace, sch)
+    return sch
+
+
+def scheduled(func: tirx.PrimFunc, trace: TraceJSON, target: Target) -> tirx.PrimFunc:
+    """`func` under `trace`, with its shapes as symbolic as they were."""
+    if trace == UNTUNED:
+        return untuned(func, target)
+    return with_constant_tiles(replay(func, trace).mod["main"])
+
+
+def untuned(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
+    """`func` as Relax would schedule it: by DLight on CUDA, and not at all on llvm."""
+    mod = tvm.IRModule({"main": func})
+    with target:
+        for step in relax.pipeline.legalize_passes(target):
+            if is_default_schedule(step):
+                mod = step(mod)
+    return mod["main"]
+
+
+def is_default_schedule(step: tvm.ir.transform.Pass) -> bool:
+    return step.info.name == "ApplyDefaultSchedule"

@@ -1,0 +1,120 @@
+"""The sizes at which a function with symbolic shapes is measured and checked."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+from tvm.ir import Var
+
+# One value for each of a function's `variables`. By position, since names are no part of a
+# function's identity and need not be distinct.
+Point = tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    """Values for the symbolic sizes, by name, and how much this case counts."""
+
+    sizes: Mapping[str, int]
+    weight: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.sizes, Mapping):
+            raise ValueError(f"a sample's sizes map names to integers, not {self.sizes!r}")
+        for name, size in self.sizes.items():
+            if isinstance(size, bool) or not isinstance(size, numbers.Integral) or size < 1:
+                raise ValueError(f"size '{name}' must be a positive integer, not {size!r}")
+        if not is_positive(self.weight):
+            raise ValueError(f"a sample's weight must be a positive number, not {self.weight!r}")
+
+
+def is_positive(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and value is not True and 0 < value < math.inf
+
+
+def variables_in(node: Any) -> list[Var]:
+    """The integer variables in `node`, in order of appearance."""
+    found: list[Var] = []
+
+    def visit(var: Var) -> None:
+        if is_integer(var) and not any(var.same_as(seen) for seen in found):
+            found.append(var)
+
+    tvm_ffi.structural_walk(node, (Var, visit))
+    return found
+
+
+def is_integer(var: Var) -> bool:
+    return isinstance(var.ty, tvm.ir.PrimType) and str(var.ty.dtype).startswith(("int", "uint"))
+
+
+def variables(func: tirx.PrimFunc) -> list[Var]:
+    """What a caller chooses: the sizes in buffer shapes, and the integer parameters."""
+    return variables_in([p.shape if tirx.is_buffer_var(p) else p for p in func.params])
+
+
+def evaluate(expr: Any, values: Mapping[Var, int]) -> int | None:
+    """The value of an integer expression, or None if `values` does not settle it."""
+    result = tvm.sym.Analyzer().simplify(_substitute(expr, values))
+    return int(result) if isinstance(result, tirx.IntImm) else None
+
+
+def _substitute(node: Any, values: Mapping[Var, float]) -> Any:
+    def value(var: Var) -> Any:
+        return tirx.const(values[var], str(var.ty.dtype)) if var in values else var
+
+    return tvm_ffi.structural_map(node, (Var, value))
+
+
+def scalars(func: tirx.PrimFunc, point: Point) -> dict[Var, Any]:
+    """A value for each size and scalar parameter. Scalars that are not integers get 1."""
+    others = {param: 1 for param in func.params if not tirx.is_buffer_var(param)}
+    return others | dict(zip(variables(func), point, strict=True))
+
+
+def specialized(func: tirx.PrimFunc, point: Point) -> tirx.PrimFunc:
+    """`func` with constant shapes and only buffers for parameters, as MetaSchedule needs it."""
+    values = scalars(func, point)
+    if not values:
+        return func
+    buffers = [param for param in func.params if param not in values]
+    func = _substitute(tirx.PrimFunc(buffers, func.body, func.ret_type, func.attrs), values)
+    analyzer = tvm.sym.Analyzer()
+
+    def fold(expr: Any) -> Any:
+        constant = isinstance(expr.a, tirx.IntImm) and isinstance(expr.b, tirx.IntImm)
+        return analyzer.simplify(expr) if constant else expr
+
+    arithmetic = (tirx.Add, tirx.Sub, tirx.Mul, tirx.FloorDiv, tirx.FloorMod, tirx.Min, tirx.Max)
+    return tvm_ffi.structural_map(func, [(kind, fold) for kind in arithmetic])
+
+
+def buffer_shapes(func: tirx.PrimFunc, point: Point) -> list[list[int]]:
+    return [[int(size) for size in param.shape] for param in specialized(func, point).params]
+
+
+def elements(func: tirx.PrimFunc, point: Point) -> int:
+    return sum(math.prod(shape) for shape in buffer_shapes(func, point))
+
+
+def is_valid(func: tirx.PrimFunc, point: Point) -> bool:
+    """Whether every buffer has elements at `point`."""
+    return all(size > 0 for shape in buffer_shapes(func, point) for size in shape)
+
+
+def awkward_points(func: tirx.PrimFunc, like: Point) -> list[Point]:
+    """Points that no tile divides: all ones, small primes, and primes beyond a small tile.
+
+    Sizes keep the order that they have in `like`, in case the function relies on it.
+    """
+    ranks = [sorted(set(like)).index(size) for size in like]
+    choices: Sequence[Sequence[int]] = ([1], [3, 5, 7, 11, 13], [17, 19, 37, 41, 43])
+    if len(like) <= 2:
+        choices = (*choices, [67, 131])
+    points = [tuple(sizes[min(rank, len(sizes) - 1)] for rank in ranks) for sizes in choices]
+    return [point for point in dict.fromkeys(points) if is_valid(func, point)]

@@ -1,0 +1,99 @@
+"""The design space of a function: our sketches, and for constant shapes MetaSchedule's as well."""
+
+import functools
+import itertools
+import random
+from collections.abc import Callable
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import s_tir, tirx
+from tvm.ir.utils import derived_object
+from tvm.s_tir import Schedule, ScheduleError
+from tvm.s_tir import meta_schedule as ms
+from tvm.s_tir.schedule import Trace
+from tvm.target import Target
+
+from tvm_passes.autotune import cpu, cuda, shapes, targets
+from tvm_passes.autotune.blocks import NotApplicable
+from tvm_passes.autotune.schedules import load_tensor_intrinsics
+
+_CPU: list[Callable[[Schedule], None]] = [
+    functools.partial(sketch, into_reductions=into_reductions, parallel=parallel)
+    for sketch, into_reductions, parallel in itertools.product(
+        (cpu.separate, cpu.rows), (False, True), (0, 1, 2, 3)
+    )
+]
+_CUDA: list[Callable[[Schedule], None]] = [
+    functools.partial(cuda.separate, cooperate=False),
+    functools.partial(cuda.separate, cooperate=True),
+    cuda.rows,
+]
+
+
+def sketches(func: tirx.PrimFunc, target: Target) -> list[Schedule]:
+    """Each of our sketches that fits `func`, once."""
+    found = {}
+    for sketch in _CUDA if targets.is_cuda(target) else _CPU:
+        sch = Schedule(tvm.IRModule({"main": func}), error_render_level="none")
+        try:
+            sketch(sch)
+        except (NotApplicable, ScheduleError, tvm.error.InternalError):
+            continue
+        trace = Trace(list(sch.trace.insts), {}).simplified(remove_postproc=True)
+        if len(trace.insts):
+            found["\n".join(trace.as_python())] = sch
+    return list(found.values())
+
+
+def generator(func: tirx.PrimFunc, target: Target) -> ms.SpaceGenerator:
+    """MetaSchedule's rules, finishing steps and mutators, as far as they suit `func`.
+
+    Its rules and finishing steps read the extents of loops, so they are for constant shapes only.
+    """
+    kind: Any = target.kind.name
+    decisions = {_MutateChoice(): 1.0}
+    if shapes.variables(func):
+        verify = [ms.postproc.VerifyGPUCode()] if targets.is_cuda(target) else []
+        return ms.space_generator.PostOrderApply(None, [], verify, decisions)
+    mutators = {**ms.Mutator.create(kind), **decisions}
+    if _has_narrow_products(func):
+        load_tensor_intrinsics()
+        kind = "from-target"
+    return ms.space_generator.PostOrderApply(None, kind, kind, mutators)
+
+
+def _has_narrow_products(func: tirx.PrimFunc) -> bool:
+    """Whether a reduction reads two narrow inputs, so that tensor instructions may apply."""
+    blocks: list[Any] = []
+    tvm_ffi.structural_walk(func.body, (s_tir.SBlock, blocks.append))
+    narrow = ("float16", "int8", "uint8")
+    return any(
+        block.init is not None and sum(str(r.source.dtype) in narrow for r in block.reads) >= 2
+        for block in blocks
+    )
+
+
+@derived_object
+class _MutateChoice(ms.mutator.PyMutator):
+    """Change one categorical decision. MetaSchedule's mutators know only those of its own rules."""
+
+    def _initialize_with_tune_context(self, context: ms.TuneContext) -> None:
+        pass
+
+    def apply(self, trace: Trace, _: Any) -> Trace | None:
+        choices = [
+            inst
+            for inst in trace.insts
+            if inst.kind.name == "SampleCategorical" and len(inst.attrs[0]) > 1
+        ]
+        if not choices:
+            return None
+        inst = random.choice(choices)
+        count = len(inst.attrs[0])
+        other = (int(trace.get_decision(inst)) + random.randrange(1, count)) % count
+        return trace.with_decision(inst, other, remove_postproc=True)
+
+    def clone(self) -> Any:
+        return _MutateChoice()

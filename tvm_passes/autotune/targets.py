@@ -1,0 +1,49 @@
+"""Targets as tuning sees them: what is tuned for, and when two targets are the same."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from tvm.target import Target
+
+from tvm_passes.measure import toolchain
+
+TargetLike = Target | str | Mapping[str, Any]
+
+# MetaSchedule needs these, and they hold on every GPU that CUDA supports.
+_CUDA_LIMITS = {"max_threads_per_block": 1024, "max_shared_memory_per_block": 49152}
+
+
+def lacks_arch(target: TargetLike) -> bool:
+    if isinstance(target, Mapping):
+        return target.get("kind") == "cuda" and "arch" not in target
+    return isinstance(target, str) and target == "cuda"
+
+
+def resolve(target: TargetLike) -> Target:
+    """A complete target. Plain "cuda" means the local GPU, or sm_90 where there is none."""
+    if lacks_arch(target):
+        given = target if isinstance(target, Mapping) else {"kind": "cuda"}
+        gpu = toolchain.gpu()
+        target = {**given, "arch": gpu.arch if gpu else toolchain.DEFAULT_ARCH}
+    try:
+        resolved = Target(dict(target) if isinstance(target, Mapping) else target)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(f"{target!r} is not a target: {str(error).strip()}") from None
+    if resolved.kind.name not in ("cuda", "llvm"):
+        raise ValueError(f"only cuda and llvm can be tuned, not {resolved.kind.name}")
+    return with_defaults(resolved, _CUDA_LIMITS) if is_cuda(resolved) else resolved
+
+
+def is_cuda(target: Target) -> bool:
+    return bool(target.kind.name == "cuda")
+
+
+def with_defaults(target: Target, defaults: Mapping[str, Any]) -> Target:
+    return Target({**defaults, **json.loads(str(target))})
+
+
+def identity(target: Target) -> dict[str, Any]:
+    """What decides a kernel's code: not the tag, the host, or the cores that the search assumes."""
+    config = json.loads(str(target))
+    return {name: config[name] for name in sorted(config.keys() - {"tag", "host", "num-cores"})}

@@ -1,0 +1,215 @@
+"""Find the functions to tune in a PrimFunc, a TIR module or a Relax model."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import relax, s_tir, tirx
+from tvm.ir import Var
+from tvm.target import Target
+
+from tvm_passes.autotune import shapes
+from tvm_passes.autotune.schedules import is_default_schedule
+from tvm_passes.autotune.shapes import Point, Sample
+from tvm_passes.options import check_names
+
+Tunable = tirx.PrimFunc | tvm.IRModule | relax.Function
+Shapes = Sequence[Sample | Mapping[str, int]]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Task:
+    """One function to tune. Functions that differ only in names and attributes share a task."""
+
+    name: str
+    func: tirx.PrimFunc
+    samples: dict[Point, float]
+    """Where it is measured. The weights add up to 1."""
+    calls: float = 1.0
+    """How often it runs in one pass of the model."""
+
+    @property
+    def largest(self) -> Point:
+        """The sample at which the cost model sees the function."""
+        return max(self.samples, key=lambda point: shapes.elements(self.func, point))
+
+
+def canonical(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """A copy named "main", without the attributes that have no bearing on its code.
+
+    The copy is deep: a schedule may rewrite in place a body that two functions share.
+    """
+    bare = _bare(func).with_attr("global_symbol", "main")
+    if func.attrs.get("tirx.noalias", False):
+        bare = bare.with_attr("tirx.noalias", True)
+    return tvm.ir.load_json(tvm.ir.save_json(bare))
+
+
+def same_function(a: tirx.PrimFunc, b: tirx.PrimFunc) -> bool:
+    return bool(tvm_ffi.structural_equal(_bare(a), _bare(b)))
+
+
+def _bare(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    return tirx.PrimFunc(func.params, func.body, func.ret_type)
+
+
+def is_relax(mod: tvm.IRModule) -> bool:
+    return any(isinstance(func, relax.Function) for func in mod.functions.values())
+
+
+def as_module(mod: Tunable, target: Target) -> tvm.IRModule:
+    """A module in which each kernel is a PrimFunc: Relax operators are legalized and fused."""
+    if isinstance(mod, tirx.PrimFunc | relax.Function):
+        name = str(mod.attrs.get("global_symbol", "main"))
+        mod = tvm.IRModule({name: mod.with_attr("global_symbol", name)})
+    if not isinstance(mod, tvm.IRModule):
+        kind = type(mod).__name__
+        raise TypeError(f"expected a PrimFunc, an IRModule or a Relax function, not {kind}")
+    if not is_relax(mod):
+        return mod.clone()
+    steps = relax.pipeline.library_dispatch_passes(target) + relax.pipeline.legalize_passes(target)
+    with target:
+        return tvm.transform.Sequential([s for s in steps if not is_default_schedule(s)])(mod)
+
+
+def kernels(mod: tvm.IRModule) -> dict[str, tirx.PrimFunc]:
+    """The PrimFuncs that run, by name. Relax turns a reshape into a view, which never does."""
+    funcs = {g.name_hint: f for g, f in mod.functions.items() if isinstance(f, tirx.PrimFunc)}
+    called = {call.args[0].name_hint for call in _calls(mod)} if is_relax(mod) else funcs.keys()
+    return {name: funcs[name] for name in sorted(called & funcs.keys())}
+
+
+def why_not_tunable(func: tirx.PrimFunc) -> str | None:
+    loops: list[tirx.For] = []
+    blocks: list[s_tir.SBlock] = []
+    tvm_ffi.structural_walk(func.body, [(tirx.For, loops.append), (s_tir.SBlock, blocks.append)])
+    bound = any(loop.thread_binding is not None for loop in loops)
+    if bound or func.attrs.get("tirx.is_scheduled", False):
+        return "already scheduled"
+    if len(blocks) < 2 or not isinstance(func.body, s_tir.SBlockRealize):
+        return "has no blocks to schedule"
+    return None
+
+
+def extract(
+    mod: tvm.IRModule, given: Shapes = (), names: Sequence[str] | None = None
+) -> tuple[list[Task], dict[str, str]]:
+    """The tasks of a module from `as_module`, and why each of its other kernels is not one."""
+    samples = _samples(mod, given)
+    total = sum(sample.weight for sample in samples)
+    funcs = kernels(mod)
+    if names is not None:
+        check_names(names, funcs, "function")
+        funcs = {name: funcs[name] for name in names}
+    sites = _calls(mod) if is_relax(mod) else None
+    skipped = {name: why for name, func in funcs.items() if (why := why_not_tunable(func))}
+    found: list[tuple[str, tirx.PrimFunc, dict[Point, float]]] = []
+    for name, func in funcs.items():
+        if name in skipped:
+            continue
+        try:
+            cases = [(p, s.weight) for s in samples for p in _points(name, func, s, sites)]
+        except _NoValue as error:
+            if sites is None:
+                raise ValueError(f"{name}: {error}") from None
+            skipped[name] = str(error)
+            continue
+        weights = next((w for _, other, w in found if same_function(func, other)), None)
+        if weights is None:
+            found.append((name, canonical(func), weights := defaultdict(float)))
+        for point, weight in cases:
+            if not shapes.is_valid(func, point):
+                sizes = {v.name: n for v, n in zip(shapes.variables(func), point, strict=True)}
+                raise ValueError(f"{name}: a buffer has no elements at the sizes {sizes}")
+            weights[point] += weight / total
+    return [_task(*each) for each in found], skipped
+
+
+def _task(name: str, func: tirx.PrimFunc, weights: dict[Point, float]) -> Task:
+    calls = sum(weights.values())
+    # Rounded, so that the same proportions name the same task in a later run.
+    samples = {point: float(f"{weights[point] / calls:.9g}") for point in sorted(weights)}
+    return Task(name, func, samples, calls)
+
+
+class _NoValue(Exception):
+    def __init__(self, var: Var) -> None:
+        super().__init__(f"the sample shapes give no value for '{var.name}'")
+
+
+def _samples(mod: tvm.IRModule, given: Shapes) -> list[Sample]:
+    """`given` as samples that name only sizes of `mod`, and all that a model's inputs have."""
+    if isinstance(given, Mapping | Sample):
+        given = [given]
+    samples = [s if isinstance(s, Sample) else Sample(s) for s in given] or [Sample({})]
+    known = {var.name for func in mod.functions.values() for var in _sizes(func)}
+    inputs = [
+        var
+        for func in mod.functions.values()
+        if isinstance(func, relax.Function) and "global_symbol" in func.attrs
+        for var in shapes.variables_in([param.ty for param in func.params])
+    ]
+    for sample in samples:
+        if sample.sizes and not known:
+            raise ValueError("sample shapes were given, but every shape is constant")
+        check_names(sample.sizes, sorted(known), "size")
+        if missing := [var for var in inputs if var.name not in sample.sizes]:
+            raise ValueError(str(_NoValue(missing[0])))
+    return samples
+
+
+def _sizes(func: Any) -> list[Var]:
+    if isinstance(func, tirx.PrimFunc):
+        return shapes.variables(func)
+    return shapes.variables_in(func) if isinstance(func, relax.Function) else []
+
+
+def _calls(mod: tvm.IRModule) -> list[Any]:
+    """The calls of PrimFuncs that are left once reshapes have become views."""
+    calls = []
+
+    def visit(call: Any) -> None:
+        if isinstance(call.op, tvm.ir.Op) and call.op.name.startswith("relax.call_tir"):
+            calls.append(call)
+
+    for func in relax.transform.RewriteDataflowReshape()(mod).functions.values():
+        if isinstance(func, relax.Function):
+            tvm_ffi.structural_walk(func.body, (tvm.ir.Call, visit))
+    return calls
+
+
+def _points(
+    name: str, func: tirx.PrimFunc, sample: Sample, sites: list[Any] | None
+) -> Iterator[Point]:
+    """The function's own sizes at each of its call sites, when the model has `sample`'s."""
+    for call in [None] if sites is None else [c for c in sites if c.args[0].name_hint == name]:
+        passed = {} if call is None else _passed(func, call, sample)
+        point = []
+        for var in shapes.variables(func):
+            if (value := passed.get(var, sample.sizes.get(var.name))) is None:
+                raise _NoValue(var)
+            point.append(int(value))
+        yield tuple(point)
+
+
+def _passed(func: tirx.PrimFunc, call: Any, sample: Sample) -> dict[Var, int]:
+    """A kernel that serves several calls has its own names for their sizes, so match by place."""
+    actuals = [(arg, arg.ty) for arg in call.args[1].fields]
+    if call.op.name != "relax.call_tir_inplace":
+        actuals += [(None, ty) for ty in getattr(call.ty, "fields", [call.ty])]
+    pairs: list[tuple[Any, Any]] = []
+    for param, (arg, ty) in zip(func.params, actuals, strict=False):
+        if not tirx.is_buffer_var(param):
+            pairs += [(param, arg)] if arg is not None and shapes.is_integer(param) else []
+        elif isinstance(getattr(ty, "shape", None), relax.ShapeExpr):
+            pairs += zip(param.shape, ty.shape.values, strict=False)
+    passed = {}
+    for formal, actual in pairs:
+        named = [var for var in shapes.variables_in(actual) if var.name in sample.sizes]
+        value = shapes.evaluate(actual, {var: int(sample.sizes[var.name]) for var in named})
+        if isinstance(formal, Var) and value is not None:
+            passed[formal] = value
+    return passed
