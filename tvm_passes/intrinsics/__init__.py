@@ -1,0 +1,95 @@
+"""The operations that the passes emit where plain TIR cannot say what is meant.
+
+Each is pure and works lane by lane. TVM's `LowerIntrin` lowers it, so a module that holds one
+builds under any pipeline: to a helper function on CUDA, and to plain TIR everywhere else, which
+includes the host code of a CUDA function.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+
+from tvm.tirx.op import register_intrin_lowering
+
+from tvm_passes.core import ir
+from tvm_passes.core.ir import Expr
+from tvm_passes.intrinsics import cuda, portable
+
+
+@dataclasses.dataclass(frozen=True)
+class Intrinsic:
+    """A registered op. Calling it builds a call, by default of its first operand's type."""
+
+    name: str
+
+    def __call__(self, *operands: Expr, dtype: str | None = None) -> Expr:
+        return ir.call(self.name, operands, dtype or ir.dtype_of(operands[0]))
+
+    def made(self, e: Expr) -> bool:
+        """Whether `e` is a call of this op."""
+        return ir.op_name(e) == self.name
+
+
+def _define(name: str, lower: Callable[[Expr], Expr]) -> Intrinsic:
+    full_name = f"tvm_passes.{name}"
+    ir.register_pure_op(full_name)
+    register_intrin_lowering(full_name, "cuda", f=functools.partial(cuda.lower, name))
+    register_intrin_lowering(full_name, "default", f=lower)
+    return Intrinsic(full_name)
+
+
+saturate = _define("saturate", portable.saturate)
+"""(x): a float as an integer, rounded toward zero and clamped to the type; NaN gives 0."""
+
+clamp_finite = _define("clamp_finite", portable.clamp_finite)
+"""(x, limit): a finite x clamped to [-limit, limit]; infinities and NaN stay."""
+
+maximum = _define("maximum", portable.extremum(larger=True, keep_nan=False))
+minimum = _define("minimum", portable.extremum(larger=False, keep_nan=False))
+"""(x, c): with -0 below +0 and subnormals kept. If x is NaN, c."""
+
+maximum_nan = _define("maximum_nan", portable.extremum(larger=True, keep_nan=True))
+minimum_nan = _define("minimum_nan", portable.extremum(larger=False, keep_nan=True))
+"""(x, c): the same, but if x is NaN, NaN. They need sm_80."""
+
+multiply = _define("multiply", portable.multiply)
+"""(a, b): a product that is never contracted into an FMA, and keeps subnormals."""
+register_intrin_lowering(multiply.name, "llvm", f=portable.fenced_multiply)
+
+scale = _define("scale", portable.scale)
+"""(x, r): a 16-bit float times a float32, computed in float32 and rounded back."""
+
+scale_split = _define("scale_split", portable.scale_split)
+"""(x, high, low): the same for x * high + x * low, where x * high is exact."""
+
+divide_by_constant = _define("divide_by_constant", portable.divide)
+"""(x, c, 1 / c): float32 division as the compiler's flags have it, but never contracted."""
+
+reciprocal = _define("reciprocal", portable.reciprocal)
+"""(b): the float32 that `divide` and `divide_shared` need for a 16-bit divisor."""
+
+divide = _define("divide", portable.divide)
+"""(a, b, reciprocal(b)): the correctly rounded quotient of 16-bit floats."""
+
+divide_shared = _define("divide_shared", portable.divide)
+"""The same value, with more of the work depending on b alone."""
+
+ceil_power_of_two = _define("ceil_power_of_two", portable.ceil_power_of_two)
+"""(x): the least power of two that is not below x; 0 for a zero, and NaN below that."""
+
+verbatim = _define("verbatim", lambda call: call.args[0])
+"""(c): a float constant that reaches CUDA source by its bits. See `literal`."""
+
+
+def literal(constant: Expr) -> Expr:
+    """`constant`, in a form that survives TVM's CUDA printer.
+
+    That prints a float64 with 15 decimals, and a bfloat16 infinity or NaN as no valid C++.
+    """
+    value, dtype = constant.value, ir.dtype_of(constant)
+    if math.isfinite(value):
+        misprinted = dtype == "float64" and float(f"{value:.15f}") != value
+    else:
+        misprinted = dtype == "bfloat16"
+    return verbatim(constant) if misprinted else constant

@@ -1,0 +1,323 @@
+"""The CUDA source of each intrinsic, for one lane, named after the intrinsic and its type.
+
+`--use_fast_math` flushes subnormals in every float32 operation except those in inline PTX, so
+single instructions are wrapped here. Each wrapper also holds a model of its instruction in plain
+C++, which is what runs when the source is compiled for a CPU. The sequences built from them have
+one text for both, so checking one on a CPU checks what the GPU is given.
+"""
+
+import textwrap
+
+import numpy as np
+
+PREFIX = "tvm_passes_"
+
+C_TYPES = {
+    "float16": "half",
+    "bfloat16": "nv_bfloat16",
+    "float32": "float",
+    "float64": "double",
+    "int8": "signed char",
+    "int16": "short",
+    "int32": "int",
+    "int64": "int64_t",
+    "uint8": "unsigned char",
+    "uint16": "unsigned short",
+    "uint32": "unsigned",
+    "uint64": "uint64_t",
+}
+
+HELPERS: dict[str, str] = {}
+
+
+def function(result: str, name: str, parameters: str, body: str) -> str:
+    """The definition of a helper. In `body`, `@name` is another helper."""
+    body = textwrap.indent(textwrap.dedent(body).strip(), "  ", lambda line: line[0] != "#")
+    head = f"static __device__ __forceinline__ {result} {PREFIX}{name}({parameters})"
+    return f"{head} {{\n{body.replace('@', PREFIX)}\n}}\n"
+
+
+def _define(result: str, name: str, parameters: str, body: str) -> None:
+    HELPERS[name] = function(result, name, parameters, body)
+
+
+def _either(device: str, model: str) -> str:
+    device, model = (textwrap.dedent(text).strip() for text in (device, model))
+    return f"#ifdef __CUDA_ARCH__\n{device}\n#else\n{model}\n#endif"
+
+
+def _instruction(name: str, ptx: str, operands: str, model: str) -> None:
+    """Wrap a float32 instruction. `operands` has a letter for each."""
+    registers = ", ".join(f"%{k}" for k in range(len(operands) + 1))
+    inputs = ", ".join(f'"f"({operand})' for operand in operands)
+    device = f'float r;\nasm("{ptx} {registers};" : "=f"(r) : {inputs});\nreturn r;'
+    _define("float", name, ", ".join(f"float {x}" for x in operands), _either(device, model))
+
+
+# Bits
+
+for _name, _to, _from in [
+    ("bits32", "unsigned", "float"),
+    ("from_bits32", "float", "unsigned"),
+    ("bits64", "uint64_t", "double"),
+    ("verbatim_float64", "double", "uint64_t"),
+]:
+    _define(_to, _name, f"{_from} x", f"{_to} r;\nmemcpy(&r, &x, sizeof(r));\nreturn r;")
+_define("float", "verbatim_float32", "uint64_t x", "return (float)@verbatim_float64(x);")
+_define(
+    "nv_bfloat16",
+    "verbatim_bfloat16",
+    "uint64_t x",
+    "return __float2bfloat16_rn(@verbatim_float32(x));",
+)
+
+# Products. A volatile keeps a host compiler from contracting one.
+
+_instruction("multiply_float32", "mul.rn.f32", "ab", "volatile float r = a * b;\nreturn r;")
+_instruction("fma", "fma.rn.f32", "abc", "return __builtin_fmaf(a, b, c);")
+_instruction("negated", "neg.f32", "x", "return -x;")  # which, unlike a flushing one, is free
+_instruction(
+    "multiply_toward_zero",
+    "mul.rz.f32",
+    "ab",
+    """
+    double exact = (double)a * b;
+    float r = (float)exact;
+    return __builtin_fabs(r) > __builtin_fabs(exact) ? @from_bits32(@bits32(r) - 1) : r;
+    """,
+)
+_define(
+    "double",
+    "multiply_float64",
+    "double a, double b",
+    _either("return __dmul_rn(a, b);", "volatile double r = a * b;\nreturn r;"),
+)
+_define(
+    "half",
+    "scale_float16",
+    "half x, float r",
+    "return __float2half_rn(@multiply_float32(__half2float(x), r));",
+)
+_define(
+    "nv_bfloat16",
+    "scale_bfloat16",
+    "nv_bfloat16 x, float r",
+    "return __float2bfloat16_rn(@multiply_float32(__bfloat162float(x), r));",
+)
+_define(
+    "half",
+    "scale_split_float16",
+    "half x, float high, float low",
+    """
+    float wide = __half2float(x);
+    return __float2half_rn(@fma(wide, high, @multiply_float32(wide, low)));
+    """,
+)
+
+# Minimum and maximum
+
+for _name, _short, _order, _tie in [("maximum", "max", ">", "&"), ("minimum", "min", "<", "|")]:
+    _ordered = (
+        f"if (a == b) return @from_bits32(@bits32(a) {_tie} @bits32(b));\n"
+        f"return a {_order} b ? a : b;"
+    )
+    _drop, _keep = "if (b != b) return a;\n", "if (a != a) return a;\n"
+    _instruction(f"{_name}_float32", f"{_short}.f32", "ab", _drop + _ordered)
+    _instruction(f"{_name}_nan_float32", f"{_short}.NaN.f32", "ab", _keep + _ordered)
+
+# What CUDA's own headers offer for 16-bit floats, for one lane and for two.
+
+for _name, _call in [
+    ("multiply", "__hmul{}_rn"),
+    ("maximum", "__hmax{}"),
+    ("minimum", "__hmin{}"),
+    ("maximum_nan", "__hmax{}_nan"),
+    ("minimum_nan", "__hmin{}_nan"),
+]:
+    for _dtype in ("float16", "bfloat16"):
+        for _suffix, _two in [("", ""), ("x2", "2")]:
+            _c = C_TYPES[_dtype] + _two
+            _body = f"return {_call.format(_two)}(a, b);"
+            _define(_c, f"{_name}_{_dtype}{_suffix}", f"{_c} a, {_c} b", _body)
+
+# Division
+
+# The hardware's reciprocal is within 1 ulp, and exact for a power of two. The model is the
+# correctly rounded one; the exhaustive check defines the macro to move it.
+_instruction(
+    "rcp",
+    "rcp.approx.ftz.f32",
+    "x",
+    """
+    float r = 1.0f / x;
+    #ifdef TVM_PASSES_RECIPROCAL_ERROR
+    bool inexact = r == r && (@bits32(x) & 0x7fffff);
+    if (inexact) r = @from_bits32(@bits32(r) + TVM_PASSES_RECIPROCAL_ERROR);
+    #endif
+    return r;
+    """,
+)
+# As a C conditional this takes two instructions more.
+_define(
+    "float",
+    "if_ordered_nonzero",
+    "float test, float a, float b",
+    _either(
+        """
+        float r;
+        asm("{ .reg .pred p; setp.ne.f32 p, %1, 0f00000000; selp.f32 %0, %2, %3, p; }"
+            : "=f"(r) : "f"(test), "f"(a), "f"(b));
+        return r;
+        """,
+        "return test < 0 || test > 0 ? a : b;",
+    ),
+)
+_define("float", "reciprocal_float16", "half b", "return @rcp(__half2float(b));")
+# The residual is NaN if an operand is infinite or b is 0, and 0 if q is exact. In both cases q is
+# right already, and a Newton step would lose it or its sign.
+_define(
+    "half",
+    "divide_float16",
+    "half a, half b, float r",
+    """
+    float wide = __half2float(a), q = @multiply_float32(wide, r);
+    float residual = @fma(q, @negated(__half2float(b)), wide);
+    return __float2half_rn(@if_ordered_nonzero(residual, @fma(residual, r, q), q));
+    """,
+)
+# The Newton step is taken on the reciprocal, once. `high` is just short of 1 / b, so that `low`
+# has its sign; the maximum replaces the NaN that a zero or infinite b gives.
+_define(
+    "half",
+    "divide_shared_float16",
+    "half a, half b, float r",
+    """
+    float high = r * (1.0f - 0x1p-20f);
+    float residual = @fma(@negated(__half2float(b)), high, 1.0f);
+    float low = @maximum_float32(residual, 0x1p-40f) * r;
+    return @scale_split_float16(a, high, low);
+    """,
+)
+# With 8 bits a quotient needs no correction, but both operands must be scaled so that the divisor
+# and its reciprocal are normal.
+_define(
+    "float",
+    "prescaled",
+    "nv_bfloat16 x, nv_bfloat16 b",
+    """
+    float factor = fabsf(__bfloat162float(b)) < 0x1p-64f ? 0x1p24f : 0.25f;
+    return @multiply_float32(__bfloat162float(x), factor);
+    """,
+)
+_define("float", "reciprocal_bfloat16", "nv_bfloat16 b", "return @rcp(@prescaled(b, b));")
+for _name in ("divide_bfloat16", "divide_shared_bfloat16"):
+    _define(
+        "nv_bfloat16",
+        _name,
+        "nv_bfloat16 a, nv_bfloat16 b, float r",
+        "return __float2bfloat16_rn(@multiply_float32(@prescaled(a, b), r));",
+    )
+# Fast math turns x / c into x * r and then contracts it. NVRTC tells whether it will. Elsewhere,
+# adding -0 stops the contraction at the cost of an instruction.
+_define(
+    "float",
+    "divide_by_constant_float32",
+    "float x, float c, float r",
+    _either(
+        """
+        #ifdef __CUDACC_RTC__
+        return __nvvm_reflect("__CUDA_PREC_DIV") ? x / c : __fmul_rn(x, r);
+        #else
+        return __fadd_rn(x / c, -0.0f);
+        #endif
+        """,
+        "return x / c;",
+    ),
+)
+HELPERS["divide_by_constant_float32"] = (
+    '#ifdef __CUDACC_RTC__\nextern "C" __device__ int __nvvm_reflect(const char*);\n#endif\n'
+    + HELPERS["divide_by_constant_float32"]
+)
+
+# Powers of two
+
+# From 1 up, any fraction bit carries into the exponent. Below 1, x * 2^24 less the truncated
+# x * (2^24 - 1) is the answer, subnormals included; for a negative x it has the sign bit, and the
+# unsigned minimum makes it NaN.
+_define(
+    "float",
+    "ceil_power_of_two_float32",
+    "float x",
+    """
+    unsigned large = (@bits32(x) + 0x7fffffu) & 0xff800000u;
+    unsigned small = @bits32(@fma(x, 0x1p24f, @multiply_toward_zero(x, 1.0f - 0x1p24f)));
+    unsigned bits = x >= 1.0f ? large : small;
+    return @from_bits32(bits < 0x7fffffffu ? bits : 0x7fffffffu);
+    """,
+)
+_define(
+    "double",
+    "ceil_power_of_two_float64",
+    "double x",
+    """
+    bool tiny = x < 0x1p-1022;
+    uint64_t bits = (@bits64(tiny ? x * 0x1p52 : x) + 0xfffffffffffffull) & 0x7ff0000000000000ull;
+    double r = @verbatim_float64(x >= 0 ? bits : 0x7ff8000000000000ull);
+    return tiny ? r * 0x1p-52 : r;
+    """,
+)
+for _dtype, _stem in [("float16", "half"), ("bfloat16", "bfloat16")]:
+    _c = C_TYPES[_dtype]
+    _body = f"return __float2{_stem}_rn(@ceil_power_of_two_float32(__{_stem}2float(x)));"
+    _define(_c, f"ceil_power_of_two_{_dtype}", f"{_c} x", _body)
+
+# Casts
+
+for _dtype, _f in [("float32", "f"), ("float64", "")]:
+    _c = C_TYPES[_dtype]
+    _body = f"""
+    {_c} size = fabs{_f}(x);
+    bool finite = size <= {float(np.finfo(_dtype).max).hex()}{_f};
+    return finite && size > limit ? copysign{_f}(limit, x) : x;
+    """
+    _define(_c, f"clamp_finite_{_dtype}", f"{_c} x, {_c} limit", _body)
+
+
+def _define_saturate(source: str, target: str) -> None:
+    """`cvt` saturates. For NaN it gives 0, unless either type has 64 bits: then the sign bit."""
+    limits, result, name = np.iinfo(target), C_TYPES[target], f"saturate_{source}_{target}"
+    parameter = f"{C_TYPES[source]} x"
+    if source == "bfloat16":  # the direct instruction needs sm_90
+        _define(result, name, parameter, f"return @saturate_float32_{target}(__bfloat162float(x));")
+        return
+    nan_is_zero = source != "float64" and limits.bits < 64
+    register, constraint = ("long long", "l") if limits.bits == 64 else ("int", "r")
+    operand, wide = {
+        "float16": ('"h"(__half_as_ushort(x))', "__half2float(x)"),
+        "float32": ('"f"(x)', "x"),
+        "float64": ('"d"(x)', "x"),
+    }[source]
+    ptx = f"cvt.rzi.{'s' if limits.min else 'u'}{limits.bits}.f{source[-2:]}"
+    device = f"""
+    {register} r;
+    asm("{ptx} %0, %1;" : "={constraint}"(r) : {operand});
+    return ({result})r;
+    """
+    model = f"""
+    double wide = {wide};
+    if (wide != wide) return ({result}){0 if nan_is_zero else 1 << (limits.bits - 1)}ull;
+    if (wide >= {limits.max + 1}.0) return ({result}){limits.max}ull;
+    return ({result})(wide > {limits.min}.0 ? wide : {limits.min}.0);
+    """
+    if nan_is_zero:
+        _define(result, name, parameter, _either(device, model))
+    else:
+        _define(result, f"cvt_{source}_{target}", parameter, _either(device, model))
+        body = f"{result} r = @cvt_{source}_{target}(x);\nreturn {wide} == {wide} ? r : 0;"
+        _define(result, name, parameter, body)
+
+
+for _dtype in ("float16", "bfloat16", "float32", "float64"):
+    for _target in C_TYPES:
+        if "int" in _target:
+            _define_saturate(_dtype, _target)

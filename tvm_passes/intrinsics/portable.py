@@ -1,0 +1,131 @@
+"""Each intrinsic in plain TIR, for targets other than CUDA.
+
+This runs inside `LowerIntrin`, after the last simplifier, so what is written here is what runs.
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from tvm import tirx
+from tvm.ir import Var
+from tvm.tirx import GE, GT, LE, LT, Add, And, BitwiseAnd, Cast, Mul, Select
+
+from tvm_passes.core import ir
+from tvm_passes.core.ir import Expr
+
+
+def _element(e: Expr) -> str:
+    return ir.element_of(ir.dtype_of(e))
+
+
+def _as(element: str, e: Expr) -> Expr:
+    return e if _element(e) == element else Cast(_type_like(e, element), e)
+
+
+def _type_like(e: Expr, element: str) -> str:
+    return ir.with_lanes(element, e.ty.dtype.lanes)
+
+
+def _like(e: Expr, value: float) -> Expr:
+    scalar, lanes = tirx.const(value, _element(e)), e.ty.dtype.lanes
+    return scalar if lanes == 1 else tirx.Broadcast(scalar, lanes)
+
+
+def _let(value: Expr, body: Callable[[Expr], Expr]) -> Expr:
+    var = Var("x", value.ty)
+    return tirx.Let(var, value, body(var))
+
+
+def _widened(e: Expr) -> Expr:
+    return _as("float32", e) if e.ty.dtype.bits < 32 else e
+
+
+def saturate(call: Expr) -> Expr:
+    limits = np.iinfo(_element(call))
+
+    def body(x: Expr) -> Expr:
+        # Both thresholds are exact, as 0 or a power of two. NaN fails every comparison.
+        below = Select(LE(x, _like(x, limits.min)), _like(call, limits.min), _like(call, 0))
+        inside = Select(GT(x, _like(x, limits.min)), Cast(call.ty, x), below)
+        return Select(GE(x, _like(x, float(limits.max + 1))), _like(call, limits.max), inside)
+
+    return _let(_widened(call.args[0]), body)
+
+
+def clamp_finite(call: Expr) -> Expr:
+    limit = call.args[1]
+
+    def body(x: Expr) -> Expr:
+        size = tirx.abs(x)
+        edge = Select(GT(x, limit), limit, Mul(limit, _like(x, -1)))
+        return Select(And(GT(size, limit), LT(size, _like(x, math.inf))), edge, x)
+
+    return _let(call.args[0], body)
+
+
+def extremum(*, larger: bool, keep_nan: bool) -> Callable[[Expr], Expr]:
+    def lower(call: Expr) -> Expr:
+        c = call.args[1]
+        scalar = c.value if isinstance(c, tirx.Broadcast) else c
+        negative = isinstance(scalar, tirx.FloatImm) and math.copysign(1, scalar.value) < 0
+        beats, beats_or_ties = (GT, GE) if larger else (LT, LE)
+        x_wins_tie = negative == larger
+
+        def body(x: Expr) -> Expr:
+            if keep_nan:
+                return Select((beats if x_wins_tie else beats_or_ties)(c, x), c, x)
+            return Select((beats_or_ties if x_wins_tie else beats)(x, c), x, c)
+
+        return _let(call.args[0], body)
+
+    return lower
+
+
+def multiply(call: Expr) -> Expr:
+    return Mul(*call.args)
+
+
+def fenced_multiply(call: Expr) -> Expr:
+    """LLVM's back end contracts any product that it can see. It has no fence for float16."""
+    product = Mul(*map(_widened, call.args))
+    fenced = tirx.call_llvm_pure_intrin(product.ty.dtype, "llvm.arithmetic.fence", product)
+    return _as(_element(call), fenced)
+
+
+def scale(call: Expr) -> Expr:
+    x, factor = call.args
+    return _as(_element(call), Mul(_widened(x), factor))
+
+
+def scale_split(call: Expr) -> Expr:
+    x, high, low = call.args
+    return _as(_element(call), _let(_widened(x), lambda x: Add(Mul(x, high), Mul(x, low))))
+
+
+def reciprocal(call: Expr) -> Expr:
+    return tirx.Div(_like(call, 1), _widened(call.args[0]))
+
+
+def divide(call: Expr) -> Expr:
+    return tirx.Div(call.args[0], call.args[1])
+
+
+def ceil_power_of_two(call: Expr) -> Expr:
+    def body(x: Expr) -> Expr:
+        info = np.finfo(_element(x))
+        fraction = 2**info.nmant - 1
+        exponent = 2 ** (info.bits - 1) - 1 - fraction
+
+        def carried(normal: Expr) -> Expr:
+            """Any fraction bit carries into the exponent."""
+            bits = tirx.reinterpret(_type_like(x, f"uint{info.bits}"), normal)
+            bits = BitwiseAnd(Add(bits, _like(bits, fraction)), _like(bits, exponent))
+            return tirx.reinterpret(x.ty.dtype, bits)
+
+        lift = 2.0**info.nmant
+        subnormal = Mul(carried(Mul(x, _like(x, lift))), _like(x, 1 / lift))
+        small = Select(GE(x, _like(x, 0)), subnormal, _like(x, math.nan))
+        return Select(GE(x, _like(x, float(info.tiny))), carried(x), small)
+
+    return _as(_element(call), _let(_widened(call.args[0]), body))

@@ -1,0 +1,150 @@
+"""Division of 16-bit floats on CUDA, through one approximate float32 reciprocal.
+
+The sequences are in `intrinsics/cuda_helpers.py`. Here it is decided which divisions share their
+reciprocal: the lanes of a vector, and the iterations of a loop.
+"""
+
+from collections.abc import Iterator
+
+from tvm import s_tir, tirx
+from tvm.ir import Call, TensorLoad, Var
+from tvm.ir.prim import Broadcast, Div, Let
+
+from tvm_passes import intrinsics
+from tvm_passes.core import ir
+from tvm_passes.core.facts import Facts
+from tvm_passes.core.ir import Expr, Stmt
+from tvm_passes.core.rewrite import Rewriter, rewrite, rule
+from tvm_passes.core.walk import Mutator
+from tvm_passes.rules import constants
+from tvm_passes.rules.targets import has_ampere_floats
+from tvm_passes.shield.memory import Memory, written_by
+
+
+def _expands(e: Expr, facts: Facts) -> bool:
+    if type(e) is not Div:
+        return False
+    dtype = constants.element(e)
+    return dtype == "float16" or (dtype == "bfloat16" and has_ampere_floats(facts))
+
+
+def _scalar(divisor: Expr) -> Expr:
+    """A divisor without the broadcast around it, if it has one."""
+    bare = ir.unkept(divisor)
+    return bare.value if type(bare) is Broadcast else divisor
+
+
+def _reciprocal(divisor: Expr) -> Expr:
+    return intrinsics.reciprocal(divisor, dtype=constants.retyped(divisor, "float32"))
+
+
+def _divide_shared(dividend: Expr, divisor: Expr, reciprocal: Expr) -> Expr:
+    lanes = ir.dtype_of(dividend)
+    return intrinsics.divide_shared(
+        dividend, *(constants.spread(x, lanes) for x in (divisor, reciprocal))
+    )
+
+
+@rule(Div, once=True)
+def half_division(e: Expr, facts: Facts) -> Expr | None:
+    """16-bit a / b -> a * rcp(b), corrected by a Newton step;  lanes with one b share the rcp"""
+    if not _expands(e, facts):
+        return None
+    if not (scalar := _scalar(e.b)).same_as(e.b):
+        return _divide_shared(e.a, scalar, _reciprocal(scalar))
+    if not any(map(intrinsics.divide.made, ir.subexpressions(e.b))):
+        return intrinsics.divide(e.a, e.b, _reciprocal(e.b))
+    divisor = Var("divisor", e.b.ty)  # or a continued fraction would double at each level
+    return Let(divisor, e.b, intrinsics.divide(e.a, divisor, _reciprocal(divisor)))
+
+
+def _expressions(root: Stmt) -> Iterator[Expr]:
+    return ir.subexpressions(*(e for s in ir.substatements(root) for e in ir.parts(s)[0]))
+
+
+class _Hoister(Mutator):
+    """Binds a divisor and its reciprocal before the outermost loop that does not change them."""
+
+    def __init__(self, func: tirx.PrimFunc) -> None:
+        self._memory = Memory(func)
+        self._viewed: dict[Var, Var] = {}
+
+    def stmt(self, s: Stmt, facts: Facts) -> Stmt:
+        if type(s) is tirx.DeclBuffer:
+            owners = [v for v in ir.variables(s.data) if tirx.is_buffer_var(v)]
+            if len(owners) == 1:
+                self._viewed[s.buffer] = self._owner(owners[0])
+        if type(s) is not tirx.For or not (divisors := self._fixed_divisors(s, facts)):
+            return self.inside_stmt(s, facts)
+        names = [(b, Var("divisor", b.ty), Var("reciprocal", "float32")) for b in divisors]
+
+        @rule(Div, once=True)
+        def shared_reciprocal(e: Expr, facts: Facts) -> Expr | None:
+            """A loop does not change b:  a / b -> the same, with rcp(b) taken before the loop"""
+            for b, divisor, reciprocal in names:
+                if facts.same(b, _scalar(e.b)):
+                    return _divide_shared(e.a, divisor, reciprocal)
+            return None
+
+        bindings = []
+        for b, divisor, reciprocal in names:
+            bindings += [tirx.Bind(divisor, b), tirx.Bind(reciprocal, _reciprocal(divisor))]
+        loop = Rewriter([shared_reciprocal]).stmt(s, facts)
+        return ir.seq([*bindings, self.inside_stmt(loop, facts)])
+
+    def _owner(self, buffer: Var) -> Var:
+        return self._viewed.get(buffer, buffer)
+
+    def _fixed_divisors(self, loop: Stmt, facts: Facts) -> list[Expr]:
+        nodes = list(_expressions(loop.body))
+        divisors = [_scalar(e.b) for e in nodes if _expands(e, facts)]
+        if not divisors or facts.less_equal(loop.extent, 1):
+            return []
+        defined = {e.var for e in nodes if type(e) is Let}
+        for s in ir.substatements(loop):
+            if type(s) is tirx.For and s.kind != tirx.ForKind.THREAD_BINDING:
+                defined.add(s.loop_var)
+            elif type(s) is tirx.Bind:
+                defined.add(s.var)
+            elif type(s) in (tirx.AllocBuffer, tirx.DeclBuffer):
+                defined.add(s.buffer)
+            elif type(s) in (tirx.For, s_tir.SBlockRealize) or _binds_threads(s):
+                return []
+        written = {self._owner(buffer) for buffer in written_by(loop.body)}
+        has_effects = not all(map(facts.is_pure, nodes))  # such as a barrier
+
+        def movable(e: Expr) -> bool:
+            """Whether `e` has the same value before the loop, and can be evaluated there."""
+            if type(e) is TensorLoad:
+                if has_effects or e.source in defined or not _in_bounds(e, facts):
+                    return False
+                return not self._memory.may_change(self._owner(e.source), written)
+            if type(e) in ir.DIVISIONS and ir.is_integer(ir.dtype_of(e)):
+                return facts.positive(e.b)
+            return type(e) is not Call or not _reads_state(e)
+
+        fixed: list[Expr] = []
+        for b in divisors:
+            if ir.lanes_of(ir.dtype_of(b)) != 1 or any(facts.same(b, other) for other in fixed):
+                continue
+            if defined.isdisjoint(ir.variables(b)) and all(map(movable, ir.subexpressions(b))):
+                fixed.append(b)
+        return fixed
+
+
+def _binds_threads(s: Stmt) -> bool:
+    return type(s) is tirx.AttrStmt and s.attr_key in ("thread_extent", "virtual_thread")
+
+
+def _reads_state(call: Expr) -> bool:
+    effect = call.op.get_attr("TCallEffectKind") if ir.op_name(call) else None
+    return effect is None or int(effect) > tirx.CallEffectKind.Pure.value
+
+
+def _in_bounds(load: Expr, facts: Facts) -> bool:
+    pairs = zip(load.indices, load.source.ty.shape, strict=True)
+    return all(facts.nonneg(index) and facts.less(index, size) for index, size in pairs)
+
+
+def expand(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
+    return rewrite(_Hoister(func).function(func, facts), facts, [half_division])
