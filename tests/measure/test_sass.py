@@ -4,8 +4,8 @@ SOURCE = """
 extern "C" __global__ void by_constant(int* a) { a[0] = a[1] / 7; }
 extern "C" __global__ void by_values(int* a, long long* b) { a[0] = a[1] / a[2]; b[0] /= b[1]; }
 extern "C" __global__ void on_stack(int* a) {
-  volatile int table[64];
-  for (int i = 0; i < 64; ++i) table[i] = a[i];
+  int table[1024];
+  for (int i = 0; i < a[66]; ++i) table[i] = a[i];
   table[a[65]] = 1;
   a[0] = table[a[64]];
 }
@@ -19,5 +19,5 @@ def test_figures_of_each_kernel():
     assert (plain.divisions, plain.spills, plain.stack_bytes) == (0, 0, 0)
     assert 5 < plain.instructions < 20 and "NOP" not in plain.opcodes
     assert dividing.divisions == 3  # the 64-bit one has a 32-bit short cut
-    assert stacked.stack_bytes == 256 and stacked.spills > 0
+    assert stacked.stack_bytes == 4096 and stacked.spills > 0
     assert 4 <= plain.registers < dividing.registers

@@ -30,16 +30,17 @@ def is_float(array: np.ndarray) -> bool:
 
 
 def mismatches(expected: np.ndarray, actual: np.ndarray, ulps: float = 0) -> np.ndarray:
-    """Where two arrays of one shape differ. NaN equals NaN, and 0.0 equals -0.0.
+    """Where two arrays of one shape differ. NaN equals NaN.
 
     Floats may be `ulps` units in the last place apart, at the larger of the element's magnitude
-    and the array's median one: a sum that cancels keeps the error of its terms.
+    and the array's median one: a sum that cancels keeps the error of its terms. With no
+    tolerance, the sign of zero counts too.
     """
     if not is_float(expected):
         return np.asarray(expected != actual)
     with np.errstate(all="ignore"):
         a, b = expected.astype(np.float64), actual.astype(np.float64)
-        same = (a == b) | (np.isnan(a) & np.isnan(b))
+        same = ((a == b) & (np.signbit(a) == np.signbit(b))) | (np.isnan(a) & np.isnan(b))
         finite = np.isfinite(a)
         if ulps and finite.any() and not same.all():
             info = ml_dtypes.finfo(expected.dtype)

@@ -46,6 +46,11 @@ class Result:
     launches: list[Launch]
 
     @property
+    def values(self) -> list[Any]:
+        """Everything that the call can have changed or made."""
+        return [*self.args, *self.returned]
+
+    @property
     def kernels(self) -> list[str]:
         """The names of the kernels launched, in order."""
         return [launch.kernel for launch in self.launches]
@@ -166,6 +171,10 @@ class Program:
         if module.implements_function("vm_load_executable"):
             return tvm.relax.VirtualMachine(module, self.device.handle)
         return module
+
+    def loaded(self) -> Any:
+        """Like `load`, but a library that this process has loaded is not loaded again."""
+        return _load(self._portable(), True)
 
     def _portable(self) -> "Program":
         return dataclasses.replace(self, source="")

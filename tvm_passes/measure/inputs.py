@@ -1,14 +1,19 @@
 """Arguments for a function whose signature is all that we know."""
 
-from collections.abc import Mapping
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
+from tvm_passes.core import ir
 from tvm_passes.measure.tensors import Sparse
+from tvm_passes.options import check_names
 
 Function = tirx.PrimFunc | relax.Function
 Sizes = Mapping[str, int | float]
@@ -27,12 +32,15 @@ def _layout(param: Any) -> tuple[list[Any], str | None] | None:
     raise ValueError(f"cannot make a value for parameter '{param.name}' of type {param.ty}")
 
 
+def _extents(func: Function) -> list[Any]:
+    return [extent for shape, _ in filter(None, map(_layout, func.params)) for extent in shape]
+
+
 def shape_variables(func: Function) -> list[tvm.ir.Var]:
     """The variables in the shapes of a function's parameters, in order of first use."""
     found: dict[tvm.ir.Var, None] = {}
-    for shape, _ in filter(None, map(_layout, func.params)):
-        for extent in shape:
-            tvm_ffi.structural_walk(extent, (tvm.ir.Var, lambda var: found.setdefault(var)))
+    for extent in _extents(func):
+        tvm_ffi.structural_walk(extent, (tvm.ir.Var, lambda var: found.setdefault(var)))
     return list(found)
 
 
@@ -84,4 +92,86 @@ def generate(func: Function, sizes: Sizes, seed: int = 0) -> list[Any]:
     return [
         random_array(arg.shape, arg.dtype, rng) if isinstance(arg, Sparse) else arg
         for arg in placeholders(func, sizes)
+    ]
+
+
+def complete(func: Function, given: Sizes, defaults: Sequence[int]) -> dict[str, int | float]:
+    """A value for each of `variables(func)`.
+
+    Sizes that are not given take `defaults` in turn, and other scalars are 1. Where that makes a
+    shape negative, those sizes are doubled until it is not.
+    """
+    names = [var.name for var in shape_variables(func) if var.name not in given]
+    known = {name: given.get(name, 1) for name in variables(func)}
+    for name, dtype in variables(func).items():
+        if "float" not in dtype:
+            lowest, highest = ir.range_of(dtype)
+            if not isinstance(known[name], int) or not lowest <= known[name] <= highest:
+                raise ValueError(f"'{name}' is an {dtype}, which cannot be {known[name]}")
+    for factor in (2**power for power in range(12)):
+        sizes = known | {n: size * factor for n, size in zip(names, itertools.cycle(defaults))}
+        if all(evaluate(extent, sizes) >= 0 for extent in _extents(func)):
+            break
+    return sizes
+
+
+def check_known(given: Sizes, functions: Iterable[Function]) -> None:
+    """Raise ValueError for a name that none of the functions has."""
+    known = {name: None for func in functions for name in variables(func)}
+    if given and not known:
+        raise ValueError(f"unknown size '{next(iter(given))}': every shape here is constant")
+    check_names(given, known, "size")
+
+
+def _steering(func: tirx.PrimFunc) -> set[Any]:
+    """The buffers and variables whose values may reach an index or a trip count."""
+    sources: dict[Any, list[Any]] = defaultdict(list)
+    pending: list[Any] = []
+    for s in ir.substatements(func.body):
+        expressions = ir.parts(s)[0]
+        if isinstance(s, tirx.BufferStore):
+            sources[s.buffer].append(s.value)
+            pending += s.indices
+        elif isinstance(s, tirx.Bind):
+            sources[s.var].append(s.value)
+        elif not isinstance(s, tirx.IfThenElse):
+            pending += expressions
+        loads = (e for e in ir.subexpressions(*expressions) if isinstance(e, tvm.ir.TensorLoad))
+        pending += [index for load in loads for index in load.indices]
+    found: set[Any] = set()
+    while pending:
+        for e in ir.subexpressions(pending.pop()):
+            var = e.source if isinstance(e, tvm.ir.TensorLoad) else e
+            if isinstance(var, tvm.ir.Var) and var not in found:
+                found.add(var)
+                pending += sources[var]
+    return found
+
+
+def edge_array(shape: tuple[int, ...], dtype: str, rng: np.random.Generator) -> np.ndarray:
+    """Values of every magnitude, mixed with the ends of the type, zeros, infinities and NaN."""
+    if dtype == "bool":
+        return random_array(shape, dtype, rng)
+    if "float" in dtype:
+        info = ml_dtypes.finfo(np.dtype(dtype))
+        edges = [0.0, -0.0, 1, -1, 0.5, np.inf, -np.inf, np.nan, info.max, info.min, info.tiny]
+        pool = np.concatenate([edges * 16, rng.normal(size=848) * 2.0 ** rng.uniform(-8, 36, 848)])
+    else:
+        lowest, highest = ir.range_of(dtype)
+        spread = rng.integers(lowest, highest, 896, dtype, endpoint=True)
+        spread >>= rng.integers(0, 8 * spread.itemsize, 896).astype(dtype)
+        edges = [0, 1, 2, max(lowest, -1), lowest, lowest + 1, highest - 1, highest]
+        pool = np.concatenate([np.array(edges * 16, dtype), spread])
+    with np.errstate(all="ignore"):
+        return np.asarray(pool.astype(dtype)[rng.integers(0, len(pool), shape, np.uint16)])
+
+
+def generate_edges(func: tirx.PrimFunc, sizes: Sizes, seed: int = 0) -> list[Any]:
+    """Like `generate`, with `edge_array` for each buffer that cannot steer an access or a loop."""
+    rng, steering = np.random.default_rng(seed), _steering(func)
+    return [
+        (random_array if param in steering else edge_array)(arg.shape, arg.dtype, rng)
+        if isinstance(arg, Sparse)
+        else arg
+        for param, arg in zip(func.params, placeholders(func, sizes), strict=True)
     ]

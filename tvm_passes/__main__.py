@@ -1,0 +1,4 @@
+from tvm_passes.cli import main
+
+if __name__ == "__main__":
+    main()

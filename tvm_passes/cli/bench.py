@@ -1,0 +1,95 @@
+"""tvm-passes bench"""
+
+import dataclasses
+from typing import Annotated, Any
+
+import typer
+
+from tvm_passes.cli import common
+from tvm_passes.cli.common import err, out
+from tvm_passes.measure import inputs, loading, modules, timing, toolchain
+from tvm_passes.measure.check import Checker
+from tvm_passes.measure.devices import Device
+from tvm_passes.measure.errors import explained
+
+Rounds = Annotated[int, typer.Option("--rounds", min=1, help="Samples of each build.")]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Row:
+    function: str
+    sizes: inputs.Sizes
+    stock: timing.Time
+    ours: timing.Time
+
+
+def bench(
+    file: common.File,
+    shape: common.Shapes = None,
+    function: common.Functions = None,
+    config: common.Config = None,
+    device: common.DeviceName = None,
+    rounds: Rounds = 15,
+    json: common.Json = False,
+) -> None:
+    """Time stock's build and ours, interleaved, after comparing outputs.
+
+    Needs a GPU, or --device llvm. A model is timed whole, with its load time; TIR functions are
+    timed one by one. A size that is not given is 64.
+    """
+    given, options = common.parse_shapes(shape), common.load_options(config)
+    mod = loading.load(file)
+    if device == common.Devices.emulator:
+        raise ValueError("the emulator's time says nothing about a GPU's: use gpu or llvm")
+    if device != common.Devices.llvm and not toolchain.gpu_present():
+        raise toolchain.ToolMissing(
+            "no GPU was found, so nothing was timed. Without one, `report` counts instructions, "
+            "`check` compares outputs, and `bench --device llvm` times the CPU build"
+        )
+    runner, rows, loads = Device(device or "gpu"), [], None
+    with explained(str(file)):
+        if not modules.is_model(mod):
+            mod = modules.tir_functions(mod, runner.target)
+        functions = modules.chosen(modules.entries(mod), function)
+        inputs.check_known(given, functions.values())
+    for name in common.progress(list(functions), "Timing"):
+        with explained(f"{file}: {name}"):
+            sizes = inputs.complete(functions[name], given, [common.DEFAULT_SIZE])
+            args = inputs.generate(functions[name], sizes)
+            part = mod if modules.is_model(mod) else modules.only(mod, [name])
+            checker = Checker(runner, part, name, options)
+            programs, comparison = checker.programs(), checker.compare(args)
+            if comparison.failure:
+                raise ValueError(comparison.failure)
+        for found in comparison.findings:
+            err.print(f"{name}: {found.cause} changes the output: {found.detail}")
+            if not found.intended:
+                err.print("That is not intended, so nothing was timed.")
+                raise typer.Exit(1)
+            err.print(f"That is intended ({found.intended}).")
+        with explained(f"{file}: {name}"):
+            rows.append(_Row(name, sizes, **timing.latencies(programs, name, args, rounds)))
+            if modules.is_model(mod) and loads is None:
+                loads = _Row("loading the model", {}, **timing.load_times(programs))
+
+    gpu = toolchain.gpu() if runner.name == "gpu" else None
+    hardware = gpu.name if gpu else "the CPU (llvm)"
+    if json:
+        document: dict[str, Any] = {"device": runner.name, "hardware": hardware}
+        document["functions"] = [dataclasses.asdict(row) for row in rows]
+        if loads:
+            document["load"] = {"stock": vars(loads.stock), "ours": vars(loads.ours)}
+        common.emit_json(document)
+        return
+    table = common.table("function", "stock", "tvm_passes", "speed-up")
+    for row in [*rows, *filter(None, [loads])]:
+        ratio = f"{row.stock.median / row.ours.median:.2f}x"
+        table.add_row(row.function, _duration(row.stock), _duration(row.ours), ratio)
+    out.print(f"On {hardware}, at {common.describe_sizes(rows)}\n")
+    out.print(table)
+    out.print("\nMedians, with the distance between the quartiles in brackets.")
+
+
+def _duration(time: timing.Time) -> str:
+    scale, unit = (1e3, "ms") if time.median >= 1e-3 else (1e6, "us")
+    return f"{time.median * scale:,.2f} {unit} ({time.spread / time.median:.0%})"

@@ -1,0 +1,143 @@
+"""The flags, consoles and steps that the commands share."""
+
+import enum
+import json
+import math
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.progress import track
+from rich.table import Table
+
+from tvm_passes.measure import files
+from tvm_passes.measure.devices import Device
+from tvm_passes.options import Options
+
+T = TypeVar("T")
+DEFAULT_SIZE = 64
+
+
+class _Console(Console):
+    """Prints text as it is. Into a pipe or a file, it cuts and wraps nothing."""
+
+    def __init__(self, stderr: bool) -> None:
+        wide = None if (sys.stderr if stderr else sys.stdout).isatty() else 10_000
+        super().__init__(stderr=stderr, width=wide, markup=False, highlight=False, emoji=False)
+
+
+out, err = _Console(stderr=False), _Console(stderr=True)
+
+
+class Devices(enum.StrEnum):
+    gpu = "gpu"
+    emulator = "emulator"
+    llvm = "llvm"
+
+
+File = Annotated[
+    Path,
+    typer.Argument(
+        metavar="FILE",
+        help="TVMScript (.py, which is executed), .json, .json.gz, .onnx or .pt2.",
+        show_default=False,
+    ),
+]
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--shape", metavar="NAME=VALUE", help="A symbolic size or a scalar parameter. Repeatable."
+    ),
+]
+Functions = Annotated[
+    list[str] | None,
+    typer.Option("--function", metavar="NAME", help="Only this function. Repeatable."),
+]
+Config = Annotated[Path | None, typer.Option("--config", metavar="TOML", help="A file of options.")]
+Arch = Annotated[
+    str | None,
+    typer.Option("--arch", metavar="sm_XX", help="By default the GPU's, or sm_90 without one."),
+]
+DeviceName = Annotated[
+    Devices | None,
+    typer.Option(
+        "--device",
+        case_sensitive=False,
+        help="gpu; emulator, which runs generated CUDA on the CPU; or llvm.",
+    ),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
+Output = Annotated[
+    Path | None,
+    typer.Option("--output", "-o", metavar="PATH", help="Write to this file, whole or not at all."),
+]
+
+
+def parse_shapes(words: Sequence[str] | None) -> dict[str, Any]:
+    """The values of `--shape`. One flag may hold several pairs, with commas between."""
+    sizes: dict[str, Any] = {}
+    for word in words or ():
+        for pair in word.split(","):
+            name, equals, text = (part.strip() for part in pair.rpartition("="))
+            if not (name and equals):
+                raise ValueError(f"--shape takes NAME=VALUE, not '{word}'")
+            if name in sizes:
+                raise ValueError(f"--shape gives '{name}' twice")
+            sizes[name] = _number(text)
+            if not math.isfinite(sizes[name]):
+                raise ValueError(f"--shape {name} must be a number, not '{text}'")
+    return sizes
+
+
+def _number(text: str) -> float:
+    for kind in (int, float):
+        try:
+            return kind(text)
+        except ValueError:
+            continue
+    return math.nan
+
+
+def load_options(path: Path | None) -> Options:
+    return Options() if path is None else Options.from_toml(path)
+
+
+def choose_device(name: Devices | None) -> Device:
+    """The named device. By default the GPU, or the emulator without one."""
+    return Device.for_cuda() if name is None else Device(name.value)
+
+
+def describe_sizes(rows: Iterable[Any]) -> str:
+    """The `sizes` of all rows, as flags would give them."""
+    pairs = {f"{name}={value}" for row in rows for name, value in row.sizes.items()}
+    return ", ".join(sorted(pairs)) or "constant shapes"
+
+
+def table(first: str, *others: str) -> Table:
+    """A table with a column of names, and columns of figures."""
+    result = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    result.add_column(first, overflow="fold")
+    for heading in others:
+        result.add_column(heading, justify="right", no_wrap=True)
+    return result
+
+
+def progress(items: Sequence[T], doing: str) -> Iterator[T]:
+    """`items`, with a bar on standard error if that is a terminal."""
+    yield from track(items, doing, console=err, transient=True, disable=not err.is_terminal)
+
+
+def emit(text: str, output: Path | None = None) -> None:
+    text = text.rstrip("\n") + "\n" if text else ""
+    if output is None:
+        sys.stdout.write(text)
+    else:
+        files.write_whole(output, text)
+
+
+def emit_json(document: Any) -> None:
+    emit(json.dumps(document, indent=2))

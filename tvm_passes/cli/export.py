@@ -1,0 +1,39 @@
+"""tvm-passes export"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from tvm.target import Target
+
+from tvm_passes.cli import common
+from tvm_passes.measure import files, loading, modules, toolchain
+from tvm_passes.measure.build import OURS, build, source_only
+from tvm_passes.measure.cubin_export import export_with_cubins
+from tvm_passes.measure.errors import explained
+
+
+def export(
+    file: common.File,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="LIB.so", help="The library.")],
+    config: common.Config = None,
+    arch: common.Arch = None,
+    device: common.DeviceName = None,
+) -> None:
+    """Build a shared library with compiled kernels. Needs no GPU.
+
+    It loads in TVM's runtime alone, from C++ too, on a GPU of the architecture --arch.
+    """
+    options = common.load_options(config)
+    if output.suffix != ".so":
+        raise ValueError(f"{output}: TVM loads a library only if its name ends in .so")
+    files.check_writable(output)
+    target = Target("llvm") if device == common.Devices.llvm else toolchain.cuda_target(arch)
+    mod = loading.load(file)
+    with explained(str(file)), source_only():
+        if not modules.is_model(mod):
+            mod = modules.tir_functions(mod, target)
+        executable = build(mod, target, OURS, options)
+    with files.replacing(output) as partial:
+        export_with_cubins(executable, partial, str(target.attrs.get("arch")))
+    common.err.print(f"Wrote {output} for {target.attrs.get('arch', 'llvm')}.")

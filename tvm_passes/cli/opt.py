@@ -1,0 +1,101 @@
+"""tvm-passes opt"""
+
+import dataclasses
+import difflib
+from collections.abc import Sequence
+from typing import Annotated
+
+import tvm
+import typer
+from tvm.target import Target
+
+from tvm_passes import transform
+from tvm_passes.cli import common
+from tvm_passes.measure import files, loading, modules, toolchain
+from tvm_passes.measure.build import OURS, STOCK, build, cuda_source, snapshots, source_only
+from tvm_passes.measure.check import switch_of
+from tvm_passes.measure.errors import explained
+from tvm_passes.options import Options, check_names
+
+Passes = Annotated[
+    list[str] | None,
+    typer.Option("--pass", metavar="NAME", help="A pass of tvm_passes.transform. Repeatable."),
+]
+
+
+def opt(
+    file: common.File,
+    passes: Passes = None,
+    diff: Annotated[bool, typer.Option("--diff", help="Print only what changed.")] = False,
+    cuda: Annotated[bool, typer.Option("--cuda", help="Print the CUDA source.")] = False,
+    lower: Annotated[bool, typer.Option("--lower", help="Print lowered TVMScript.")] = False,
+    function: common.Functions = None,
+    config: common.Config = None,
+    arch: common.Arch = None,
+    device: common.DeviceName = None,
+    output: common.Output = None,
+) -> None:
+    """Print a module after the passes: TVMScript, CUDA or a diff.
+
+    The named passes run alone, in the order given. With --lower or --cuda they run at their
+    places in TVM's build. With no --pass, the whole build runs.
+    """
+    names, options = _pass_names(passes or ()), common.load_options(config)
+    for_cpu = device == common.Devices.llvm
+    if cuda and for_cpu:
+        raise ValueError("--cuda cannot go with --device llvm")
+    if output is not None:
+        files.check_writable(output)
+    target = Target("llvm") if for_cpu else toolchain.cuda_target(arch)
+    mod, builds = loading.load(file), cuda or lower or not names
+    if names:
+        switches = {switch_of(name): name in names for name in _all_passes()}
+        options = dataclasses.replace(options, **switches)
+    with explained(str(file)):
+        if builds or modules.is_model(mod):
+            mod = modules.tir_functions(mod, target)
+        if function:
+            every = {var.name_hint: func for var, func in mod.functions.items()}
+            mod = modules.only(mod, modules.chosen(every, function))
+        if builds:
+            before = _built(mod, target, STOCK, options, cuda) if diff else ""
+            after = _built(mod, target, OURS, options, cuda)
+        else:
+            before, after = _script(mod), _script(_alone(mod, target, names, options))
+    if before == after:
+        hint = "" if builds else "; some passes need lowered TIR: try --lower"
+        common.err.print(f"Nothing changed{hint}.")
+    if diff:
+        lines = before.splitlines(), after.splitlines()
+        labels = ("stock", "tvm_passes") if builds else ("before", "after")
+        after = "\n".join(difflib.unified_diff(*lines, *labels, lineterm=""))
+    common.emit(after, output)
+
+
+def _all_passes() -> list[str]:
+    return [name for name in transform.__all__ if hasattr(Options, switch_of(name))]
+
+
+def _pass_names(words: Sequence[str]) -> list[str]:
+    """A pass may also go by its option's name, or by the name that instruments see."""
+    aliases = {a: n for n in _all_passes() for a in (switch_of(n), n.lower(), f"tvm_passes.{n}")}
+    names = [aliases.get(name, name) for word in words for name in word.split(",")]
+    check_names(names, _all_passes(), "pass")
+    return names
+
+
+def _script(mod: tvm.IRModule) -> str:
+    return str(mod.script(show_meta=True))
+
+
+def _alone(mod: tvm.IRModule, target: Target, names: list[str], options: Options) -> tvm.IRModule:
+    with target:
+        for name in names:
+            mod = getattr(transform, name)(options)(mod)
+    return mod
+
+
+def _built(mod: tvm.IRModule, target: Target, pipeline: str, options: Options, cuda: bool) -> str:
+    with source_only(), snapshots() as seen:
+        executable = build(mod, target, pipeline, options)
+    return cuda_source(executable) if cuda else _script(tvm.IRModule(seen.unsplit))
