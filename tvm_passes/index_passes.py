@@ -1,8 +1,14 @@
 """The passes on index arithmetic. `tvm_passes.transform` makes them public."""
 
-from tvm.ir.transform import Pass
+from collections.abc import Callable
 
-from tvm_passes.core.passes import rule_pass
+import tvm
+from tvm.ir.transform import Pass, PassContext
+
+from tvm_passes.core.facts import Facts
+from tvm_passes.core.ir import Stmt
+from tvm_passes.core.passes import function_pass, prim_funcs, rule_pass, with_functions
+from tvm_passes.launch import division, empty, launches, narrow
 from tvm_passes.options import Options
 from tvm_passes.rules import divmod
 
@@ -19,3 +25,37 @@ def fold_div_mod_early() -> Pass:
 
 def fold_div_mod_late() -> Pass:
     return rule_pass("FoldDivMod", "fold_div_mod", divmod.SIGNS)
+
+
+def _launch_pass(
+    name: str, switch: str, replace: Callable[[Stmt, Facts], Stmt], options: Options | None
+) -> Pass:
+    transform = launches.for_each_launch(replace)
+    return function_pass(name, switch, transform, options=options, targets=("cuda", None))
+
+
+def SkipEmptyLaunches(options: Options | None = None) -> Pass:
+    """Launch a kernel only if each of its thread extents is positive."""
+    return _launch_pass("SkipEmptyLaunches", "skip_empty_launches", empty.skip_if_empty, options)
+
+
+def NarrowIndices(options: Options | None = None) -> Pass:
+    """Launch a kernel with 32-bit indices whenever the host finds that they all fit."""
+    return _launch_pass("NarrowIndices", "narrow_indices", narrow.narrow, options)
+
+
+def ExpandIndexDivision(options: Options | None = None) -> Pass:
+    """Divide by a value that is fixed for the launch with a multiplier from the host."""
+    return _launch_pass("ExpandIndexDivision", "expand_index_division", division.expand, options)
+
+
+def except_narrowed(simplify: Pass) -> Pass:
+    """Keep a stock pass off 32-bit kernels: it could reorder a sum that the guard has checked."""
+
+    def run(mod: tvm.IRModule, _: PassContext) -> tvm.IRModule:
+        rest = {
+            g: f for g, f in prim_funcs(mod) if not launches.has_mark(f.body, launches.NARROWED)
+        }
+        return with_functions(mod, dict(prim_funcs(simplify(tvm.IRModule(rest, mod.attrs)))))
+
+    return tvm.transform.module_pass(run, opt_level=0, name=simplify.info.name)

@@ -19,6 +19,11 @@ STEPS: list[Step] = [
     Step(check_limits, "before", "s_tir.CanonicalizeLoop"),
     Step(index_passes.fold_div_mod_early, "after", "tirx.FlattenBuffer"),
     *transform.STEPS,
+    Step(index_passes.SkipEmptyLaunches, "before", "tirx.SplitHostDevice"),
+    Step(index_passes.NarrowIndices, "before", "tirx.SplitHostDevice"),
+    Step(index_passes.ExpandIndexDivision, "before", "tirx.SplitHostDevice"),
+    Step(index_passes.fold_div_mod_late, "before", "tirx.SplitHostDevice"),
+    Step(index_passes.except_narrowed, "instead", "tirx.StmtSimplify", "device"),
     *shield.STEPS,
 ]
 

@@ -27,6 +27,7 @@ def register_pure_op(name: str) -> None:
     """Declare an operation of ours that has no effects and works lane by lane."""
     tvm.ir.register_op_attr(name, "TCallEffectKind", 1)
     tvm.ir.register_op_attr(name, "TVectorizable", True)
+    tvm.ir.register_op_attr(name, "TScriptPrinterName", name.replace(".", "_"))
 
 
 register_pure_op(KEEP)
@@ -166,10 +167,7 @@ def with_children(e: Expr, new: Sequence[Expr]) -> Expr:
 
 def all_same(old: Iterable[Any], new: Iterable[Any]) -> bool:
     """Whether two lists hold the very same nodes."""
-    for a, b in zip(old, new, strict=True):
-        if a is not b and not a.same_as(b):
-            return False
-    return True
+    return all(a is b or a.same_as(b) for a, b in zip(old, new, strict=True))
 
 
 def subexpressions(*roots: Expr) -> Iterator[Expr]:
@@ -202,7 +200,7 @@ def seq(stmts: Iterable[Stmt]) -> Stmt:
     for s in stmts:
         if type(s) is tirx.SeqStmt:
             inner = seq(s.seq)
-            flat += inner.seq if type(inner) is tirx.SeqStmt else [inner]
+            flat.extend(inner.seq if type(inner) is tirx.SeqStmt else [inner])
         else:
             flat.append(s)
     flat = [s for s in flat if not is_no_op(s)]

@@ -1,0 +1,98 @@
+"""Turns division by a value that is fixed for the launch into a multiply and a shift."""
+
+from tvm.ir import Call, Var, prim
+
+from tvm_passes.core import ir
+from tvm_passes.core.facts import Facts
+from tvm_passes.core.ir import Expr, Stmt
+from tvm_passes.core.rewrite import Rewriter, Rule
+from tvm_passes.core.terms import Atom, Terms
+from tvm_passes.core.walk import with_parts
+from tvm_passes.launch import lanes, launches, magic, ops
+from tvm_passes.launch.host import Host
+from tvm_passes.launch.ops import Form
+
+MOST_DIVISORS = 64  # for one kernel: each adds two arguments
+
+
+class _Divider:
+    """The divisions of one kernel. A divisor of any value is harmless, so no guard is needed."""
+
+    def __init__(self, launch: Stmt, facts: Facts) -> None:
+        self.host = Host(facts)
+        self._arguments = set(launches.free_variables(launch))
+        self._magic: dict[tuple[Terms, str], tuple[Expr, Expr]] = {}
+
+    def _is_safe(self, atom: Atom) -> bool:
+        """Whether the host can compute it, even where the kernel would not."""
+        divides = atom.kind in ("div", "mod")
+        return self.host.facts.positive(atom.args[1]) if divides else atom.kind != "opaque"
+
+    def _multiplier(self, d: Expr, facts: Facts) -> tuple[Expr, Expr] | None:
+        value, dtype = key = facts.terms(d), ir.dtype_of(d)
+        if key not in self._magic:
+            if value.constant is not None or len(self._magic) == MOST_DIVISORS:
+                return None
+            divisor = ir.unkept(d)
+            if type(divisor) is not Var or divisor not in self._arguments:
+                is_safe = self.host.is_fixed(value) and all(
+                    map(self._is_safe, value.nested_atoms())
+                )
+                if not is_safe or (divisor := facts.build(value, dtype)) is None:
+                    return None
+            self._magic[key] = magic.multiplier_and_shift(divisor, self.host.bind)
+        return self._magic[key]
+
+    def multiply_shift(self, e: Expr, facts: Facts) -> Expr | None:
+        """d is fixed for the launch:  x // d -> x * multiplier >> shift"""
+        if type(e) is Call:
+            if ir.op_name(e) != ops.QUOTIENT or not (pair := self._multiplier(e.args[1], facts)):
+                return None
+            return ops.by_multiplier(Form(0), e.args[0], e.args[1], *pair)
+        dtype = ir.dtype_of(e)
+        if dtype in ("int32", "int64"):
+            pair = self._multiplier(e.b, facts)
+            return None if pair is None else ops.by_multiplier(_form(e, facts), e.a, e.b, *pair)
+        scalars = lanes.split(e, facts) or []
+        done = [self.multiply_shift(scalar, facts) for scalar in scalars]
+        return lanes.join(done) if done and all(x is not None for x in done) else None
+
+
+def _form(e: Expr, facts: Facts) -> Form:
+    negative_x, negative_d = not facts.nonneg(e.a), not facts.nonneg(e.b)
+    traits = {
+        Form.REMAINDER: type(e) in (prim.FloorMod, prim.Mod),
+        Form.TRUNCATING: type(e) in (prim.Div, prim.Mod) and (negative_x or negative_d),
+        Form.NEGATIVE_DIVIDEND: negative_x,
+        Form.NEGATIVE_DIVISOR: negative_d,
+        Form.ZERO_DIVISOR: facts.is_data(e) and not facts.positive(e.b),
+    }
+    return Form(sum(trait for trait, holds in traits.items() if holds))
+
+
+def _may_divide(launch: Stmt) -> bool:
+    roots = [e for s in ir.substatements(launch) for e in ir.parts(s)[0]]
+    return any(
+        (type(e) in ir.DIVISIONS and type(e.b) is not prim.IntImm and ir.is_integer(ir.dtype_of(e)))
+        or (ir.op_name(e) == ops.QUOTIENT and type(e.args[1]) is Var)
+        for e in ir.subexpressions(*roots)
+    )
+
+
+class _KernelRewriter(Rewriter):
+    """Leaves thread extents alone: the host computes them, and has none of our operations."""
+
+    def inside_stmt(self, s: Stmt, facts: Facts) -> Stmt:
+        if ir.is_thread_scope(s):
+            (inner,) = self.scopes(s, [s.value], facts)
+            return with_parts(s, [s.value], [self.stmt(s.body, inner)])
+        return super().inside_stmt(s, facts)
+
+
+def expand(launch: Stmt, facts: Facts) -> Stmt:
+    if launches.has_mark(launch, launches.FALLBACK) or not _may_divide(launch):
+        return launch
+    divider = _Divider(launch, facts)
+    rule = Rule(divider.multiply_shift, (Call, *ir.DIVISIONS), once=True)
+    kernel = _KernelRewriter([rule]).stmt(launch, facts)
+    return ir.seq([*divider.host.bindings, kernel]) if divider.host.bindings else launch

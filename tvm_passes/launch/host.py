@@ -1,0 +1,183 @@
+"""Host code that runs before a launch: values for the kernel, and the checks that guard it."""
+
+import functools
+import math
+
+from tvm import tirx
+from tvm.ir import Var, prim
+
+from tvm_passes.core import ir
+from tvm_passes.core.algebra import NODES
+from tvm_passes.core.facts import Facts
+from tvm_passes.core.ir import Expr, Stmt
+from tvm_passes.core.terms import Atom, Monomial, Terms, monomial_order
+
+INT32_MAX, INT64_MAX = 2**31 - 1, 2**63 - 1
+_CANDIDATES = 3  # how many larger requirements are tried as the one that implies another
+
+
+class Unfit(Exception):
+    """The host cannot compute or check a value in 64 bits."""
+
+
+def _int64(value: int) -> Expr:
+    return ir.const(value, "int64")
+
+
+class Host:
+    """Builds the host's side of one launch.
+
+    All arithmetic is in int64 and runs whether or not the kernel would reach it, so it must never
+    overflow or divide by zero. Where constant bounds do not show that, an earlier check does: the
+    checks run in order, each only if those before it passed.
+    """
+
+    def __init__(self, facts: Facts) -> None:
+        self.facts = facts
+        self.checks: list[Expr] = []
+        self.bindings: list[Stmt] = []
+        self._level = facts.algebra.level
+        self._fixed: dict[Atom, bool] = {}
+        self._products: dict[Monomial, tuple[Expr, int]] = {}
+        self._values: dict[Terms, tuple[Expr, int]] = {}
+        self._arguments: dict[Terms, Expr] = {}
+
+    def operands(self, atom: Atom) -> tuple[Terms, ...]:
+        """Those of an atom. A cast of an int64 index to int32 counts as having one."""
+        e = atom.expr
+        if atom.kind == "opaque" and not atom.data and atom.dtype == "int32":
+            is_narrowing = type(e) is prim.Cast and ir.dtype_of(e.value) == "int64"
+            return (self.facts.terms(e.value),) if is_narrowing else ()
+        return atom.args
+
+    def is_fixed(self, value: Atom | Terms) -> bool:
+        """Whether the host can compute it: it is the same in every thread of the launch."""
+        if isinstance(value, Terms):
+            return all(self.is_fixed(atom) for monomial in value.items for atom in monomial)
+        if value not in self._fixed:
+            if value.kind == "var":
+                fixed = value.level <= self._level and value.dtype != "uint64"
+            else:
+                operands = self.operands(value)
+                fixed = bool(operands) and not value.data and all(map(self.is_fixed, operands))
+            self._fixed[value] = fixed
+        return self._fixed[value]
+
+    def assume(self, value: Terms) -> None:
+        """Check that `value` is not negative, and know it from here on."""
+        if not self.facts.nonneg(value):
+            self.checks.append(prim.LE(_int64(0), self.value(value)))
+            self.facts = self.facts.given(lambda: [value])
+
+    def require_int32(self, magnitudes: list[Terms]) -> None:
+        """Check that none is above the largest int32, leaving out those that others imply."""
+        largest: dict[Terms, int] = {}
+        for m in magnitudes:
+            if m.interval[1] > INT32_MAX:
+                varying = m - m.offset
+                largest[varying] = max(m.offset, largest.get(varying, m.offset))
+        kept: list[Terms] = []
+        for m in sorted((v + c for v, c in largest.items()), key=self._estimate, reverse=True):
+            implied = (Terms.of(INT32_MAX), *kept[:_CANDIDATES])
+            if not any(self.facts.less_equal(m, limit) for limit in implied):
+                kept.append(m)
+        for m in kept:
+            self.checks.append(prim.LE(self.value(m - m.offset), _int64(INT32_MAX - m.offset)))
+
+    def _estimate(self, value: Terms) -> int:
+        """The value at a large, arbitrary shape. It only orders the requirements."""
+
+        def of(atom: Atom) -> int:
+            match atom.kind, [self._estimate(x) for x in self.operands(atom)]:
+                case "div", [x, d]:
+                    return x // (d or 1)
+                case "min", [a, b]:
+                    return min(a, b)
+                case _, [*operands] if operands:
+                    return max(operands)
+            return 10007
+
+        return sum(c * math.prod(map(of, monomial)) for monomial, c in value.items.items())
+
+    def value(self, value: Terms) -> Expr:
+        return self._sum(value)[0]
+
+    def _sum(self, value: Terms) -> tuple[Expr, int]:
+        """An expression, and a bound on its size."""
+        if value not in self._values:
+            items = sorted(value.items.items(), key=lambda item: monomial_order(item[0]))[::-1]
+
+            def bound() -> int:
+                return sum(abs(c) * (self._product(m)[1] if m else 1) for m, c in items)
+
+            if bound() > INT64_MAX:
+                for monomial, _ in items:
+                    self._limit(monomial)
+            if bound() > INT64_MAX:
+                raise Unfit
+            addends = [self._scaled(monomial, c) for monomial, c in items] or [_int64(0)]
+            self._values[value] = functools.reduce(prim.Add, addends), bound()
+        return self._values[value]
+
+    def _scaled(self, monomial: Monomial, c: int) -> Expr:
+        if not monomial:
+            return _int64(c)
+        product = self._product(monomial)[0]
+        return product if c == 1 else prim.Mul(product, _int64(c))
+
+    def _product(self, monomial: Monomial) -> tuple[Expr, int]:
+        if monomial not in self._products:
+            if len(monomial) == 1:
+                self._products[monomial] = self._atom(monomial[0])
+            else:
+                halves = monomial[1:], monomial[:1]
+                if math.prod(self._product(half)[1] for half in halves) > INT64_MAX:
+                    for half in halves:
+                        self._limit(half)
+                (a, a_bound), (b, b_bound) = map(self._product, halves)
+                self._products[monomial] = prim.Mul(a, b), a_bound * b_bound
+        return self._products[monomial]
+
+    def _limit(self, monomial: Monomial) -> None:
+        """Check that a product fits int32."""
+        if not monomial:
+            return
+        e, bound = self._product(monomial)
+        if bound > INT32_MAX + 1:
+            self.checks.append(prim.LE(e, _int64(INT32_MAX)))
+            if not self.facts.nonneg(Terms({monomial: 1}) + INT32_MAX):
+                self.checks.append(prim.LE(_int64(-INT32_MAX), e))
+            self._products[monomial] = e, INT32_MAX
+
+    def _atom(self, atom: Atom) -> tuple[Expr, int]:
+        bound = max(-atom.lo, atom.hi)
+        if atom.kind == "var":
+            return ir.cast("int64", atom.expr), bound
+        if atom.kind in ("div", "mod"):
+            self.assume(atom.args[1] - 1)
+        operands = [self._sum(x) for x in self.operands(atom)]
+        if atom.kind == "opaque":
+            return prim.Cast("int64", prim.Cast("int32", operands[0][0])), bound
+        e = NODES[atom.kind](operands[0][0], operands[1][0])
+        return e, max(operands[0][1], operands[1][1])
+
+    def bind(self, name: str, value: Expr) -> Expr:
+        """Compute `value` once the checks have passed. If the kernel uses it, it is an argument."""
+        var = Var(f"{name}{len(self.bindings)}", ir.dtype_of(value))
+        self.bindings.append(tirx.Bind(var, value))
+        return var
+
+    def argument(self, value: Terms) -> Expr:
+        """An int32 variable that holds `value`, wherever that fits."""
+        if value not in self._arguments:
+            self._arguments[value] = self.bind("size", prim.Cast("int32", self.value(value)))
+        return self._arguments[value]
+
+    def guard(self) -> Expr:
+        """The conjunction of the checks, which stops at the first that fails."""
+        return functools.reduce(
+            lambda rest, check: ir.call(
+                ir.IF_THEN_ELSE, [check, rest, ir.const(0, "bool")], "bool"
+            ),
+            reversed(self.checks),
+        )
