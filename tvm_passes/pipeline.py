@@ -12,6 +12,7 @@ from tvm_passes import index_passes, shield, transform
 from tvm_passes.core.passes import check_limits
 from tvm_passes.options import Options, activated, active_options
 from tvm_passes.splice import Pipeline, Step, spliced_pipeline
+from tvm_passes.tracing import note_host_code
 
 NAME = "tvm_passes"
 
@@ -23,6 +24,7 @@ STEPS: list[Step] = [
     Step(index_passes.NarrowIndices, "before", "tirx.SplitHostDevice"),
     Step(index_passes.ExpandIndexDivision, "before", "tirx.SplitHostDevice"),
     Step(index_passes.fold_div_mod_late, "before", "tirx.SplitHostDevice"),
+    Step(note_host_code, "after", "tirx.SplitHostDevice"),
     Step(index_passes.except_narrowed, "instead", "tirx.StmtSimplify", "device"),
     *shield.STEPS,
 ]

@@ -3,11 +3,22 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import tvm
+from tvm.ir.transform import Pass, PassContext
+
 from tvm_passes.core import record
+from tvm_passes.core.passes import PREFIX, prim_funcs
+from tvm_passes.launch.selection import launched_kernels
+from tvm_passes.options import check_names
 
 
 class Trace(record.Record):
     """`passes` maps a function's name to the passes that changed it, `rules` to rule counts."""
+
+    def kernels(self, function: str, /, **sizes: int) -> list[str]:
+        """The kernels that a function built for CUDA launches at these sizes, in order."""
+        check_names([function], self._hosts, "function")
+        return launched_kernels(self._hosts[function], sizes)
 
 
 @contextmanager
@@ -16,3 +27,15 @@ def trace() -> Iterator[Trace]:
     result = Trace()
     with record.listening(result):
         yield result
+
+
+def note_host_code() -> Pass:
+    """A pass that changes nothing, and keeps each host function for `Trace.kernels`."""
+
+    def run(mod: tvm.IRModule, _: PassContext) -> tvm.IRModule:
+        for symbol, func in prim_funcs(mod):
+            if "tirx.is_global_func" not in func.attrs:
+                record.lowered(symbol.name_hint, func)
+        return mod
+
+    return tvm.transform.module_pass(run, opt_level=0, name=PREFIX + "NoteHostCode")

@@ -116,7 +116,7 @@ def check_limits() -> Pass:
         for symbol, func in prim_funcs(mod):
             if _is_for(func, ANY_TARGET) and (reason := limits.excess(func)):
                 warnings.warn(
-                    f"tvm_passes: {symbol.name_hint} {reason}, so it is built as stock TVM builds it",
+                    f"tvm_passes: {symbol.name_hint} {reason}, so it is built as on stock TVM",
                     stacklevel=2,
                 )
                 new[symbol] = func.with_attr(AS_STOCK, True)

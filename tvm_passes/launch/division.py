@@ -40,7 +40,7 @@ class _Divider:
                 )
                 if not is_safe or (divisor := facts.build(value, dtype)) is None:
                     return None
-            self._magic[key] = magic.multiplier_and_shift(divisor, self.host.bind)
+            self._magic[key] = magic.multiplier_and_shift(divisor, self.host)
         return self._magic[key]
 
     def multiply_shift(self, e: Expr, facts: Facts) -> Expr | None:
@@ -90,6 +90,9 @@ class _KernelRewriter(Rewriter):
 
 
 def expand(launch: Stmt, facts: Facts) -> Stmt:
+    host = None if facts.target is None else facts.target.host
+    if host is not None and host.kind.name != "llvm":
+        return launch
     if launches.has_mark(launch, launches.FALLBACK) or not _may_divide(launch):
         return launch
     divider = _Divider(launch, facts)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 from tvm import tirx
 from tvm.ir import Var, prim
@@ -10,9 +11,10 @@ from tvm_passes.core import ir
 from tvm_passes.core.algebra import NODES
 from tvm_passes.core.facts import Facts
 from tvm_passes.core.ir import Expr, Stmt
-from tvm_passes.core.terms import Atom, Monomial, Terms, monomial_order
+from tvm_passes.core.terms import Atom, Terms, monomial_order
 
 INT32_MAX, INT64_MAX = 2**31 - 1, 2**63 - 1
+_SAFE_FACTOR = math.isqrt(INT64_MAX)
 _CANDIDATES = 3  # how many larger requirements are tried as the one that implies another
 
 
@@ -38,7 +40,6 @@ class Host:
         self.bindings: list[Stmt] = []
         self._level = facts.algebra.level
         self._fixed: dict[Atom, bool] = {}
-        self._products: dict[Monomial, tuple[Expr, int]] = {}
         self._values: dict[Terms, tuple[Expr, int]] = {}
         self._arguments: dict[Terms, Expr] = {}
 
@@ -100,54 +101,54 @@ class Host:
         return sum(c * math.prod(map(of, monomial)) for monomial, c in value.items.items())
 
     def value(self, value: Terms) -> Expr:
-        return self._sum(value)[0]
+        return self._compute(value)[0]
 
-    def _sum(self, value: Terms) -> tuple[Expr, int]:
+    def _compute(self, value: Terms) -> tuple[Expr, int]:
         """An expression, and a bound on its size."""
         if value not in self._values:
-            items = sorted(value.items.items(), key=lambda item: monomial_order(item[0]))[::-1]
-
-            def bound() -> int:
-                return sum(abs(c) * (self._product(m)[1] if m else 1) for m, c in items)
-
-            if bound() > INT64_MAX:
-                for monomial, _ in items:
-                    self._limit(monomial)
-            if bound() > INT64_MAX:
-                raise Unfit
-            addends = [self._scaled(monomial, c) for monomial, c in items] or [_int64(0)]
-            self._values[value] = functools.reduce(prim.Add, addends), bound()
+            if (constant := value.constant) is not None:
+                if abs(constant) > INT64_MAX:
+                    raise Unfit
+                return _int64(constant), abs(constant)
+            if (atom := value.atom) is not None:
+                self._values[value] = self._atom(atom)
+            else:
+                self._values[value] = self._combine(*self._halves(value))
         return self._values[value]
 
-    def _scaled(self, monomial: Monomial, c: int) -> Expr:
-        if not monomial:
-            return _int64(c)
-        product = self._product(monomial)[0]
-        return product if c == 1 else prim.Mul(product, _int64(c))
+    def _halves(self, value: Terms) -> tuple[Any, Terms, Terms]:
+        """A sum or product of two simpler values. A size such as `n + 1` stays whole."""
+        lead = max(value.items, key=monomial_order)
+        sums = (size for size in self.facts.algebra.sizes if len(size) > 1 and size != value)
+        for factor in (*sums, Terms.of(value.content), lead[0].terms):
+            quotient, rest = value.divide(factor)
+            if not rest and factor != 1:
+                return prim.Mul, quotient, factor
+            if quotient and len(factor) > 1 and len(quotient) + len(rest) < len(value):
+                return prim.Add, value - rest, rest
+        first = Terms({lead: value.items[lead]})
+        return prim.Add, first, value - first
 
-    def _product(self, monomial: Monomial) -> tuple[Expr, int]:
-        if monomial not in self._products:
-            if len(monomial) == 1:
-                self._products[monomial] = self._atom(monomial[0])
-            else:
-                halves = monomial[1:], monomial[:1]
-                if math.prod(self._product(half)[1] for half in halves) > INT64_MAX:
-                    for half in halves:
-                        self._limit(half)
-                (a, a_bound), (b, b_bound) = map(self._product, halves)
-                self._products[monomial] = prim.Mul(a, b), a_bound * b_bound
-        return self._products[monomial]
+    def _combine(self, kind: Any, a: Terms, b: Terms) -> tuple[Expr, int]:
+        def bound() -> int:
+            x, y = self._compute(a)[1], self._compute(b)[1]
+            return x * y if kind is prim.Mul else x + y
 
-    def _limit(self, monomial: Monomial) -> None:
-        """Check that a product fits int32."""
-        if not monomial:
-            return
-        e, bound = self._product(monomial)
-        if bound > INT32_MAX + 1:
-            self.checks.append(prim.LE(e, _int64(INT32_MAX)))
-            if not self.facts.nonneg(Terms({monomial: 1}) + INT32_MAX):
-                self.checks.append(prim.LE(_int64(-INT32_MAX), e))
-            self._products[monomial] = e, INT32_MAX
+        for operand in sorted((a, b), key=lambda x: -self._compute(x)[1]):
+            if bound() > INT64_MAX:
+                self._limit(operand)
+        if bound() > INT64_MAX:
+            raise Unfit
+        return kind(self.value(a), self.value(b)), bound()
+
+    def _limit(self, value: Terms) -> None:
+        """Check that a value is about as small as an int32, so that a product of two is safe."""
+        e, bound = self._compute(value)
+        if bound > _SAFE_FACTOR and value.constant is None:
+            self.checks.append(prim.LE(e, _int64(_SAFE_FACTOR)))
+            if not self.facts.nonneg(value + _SAFE_FACTOR):
+                self.checks.append(prim.LE(_int64(-_SAFE_FACTOR), e))
+            self._values[value] = e, _SAFE_FACTOR
 
     def _atom(self, atom: Atom) -> tuple[Expr, int]:
         bound = max(-atom.lo, atom.hi)
@@ -155,7 +156,7 @@ class Host:
             return ir.cast("int64", atom.expr), bound
         if atom.kind in ("div", "mod"):
             self.assume(atom.args[1] - 1)
-        operands = [self._sum(x) for x in self.operands(atom)]
+        operands = [self._compute(x) for x in self.operands(atom)]
         if atom.kind == "opaque":
             return prim.Cast("int64", prim.Cast("int32", operands[0][0])), bound
         e = NODES[atom.kind](operands[0][0], operands[1][0])
@@ -166,6 +167,19 @@ class Host:
         var = Var(f"{name}{len(self.bindings)}", ir.dtype_of(value))
         self.bindings.append(tirx.Bind(var, value))
         return var
+
+    def stash(self, name: str, value: Expr) -> Expr:
+        """Like `bind`, but through a stack slot, which TVM's Analyzer does not see into.
+
+        It inlines a chain of bindings at a cost exponential in its length, and aborts on a sum
+        with 2^63, which is its infinity.
+        """
+        slot = tirx.decl_buffer((1,), ir.dtype_of(value), name, scope="local")
+        first = [ir.const(0, "int32")]
+        on_stack = {"disable_lower_builtin": ir.const(1, "bool")}
+        self.bindings.append(tirx.AllocBuffer(slot, annotations=on_stack))
+        self.bindings.append(tirx.BufferStore(slot, value, first))
+        return tirx.BufferLoad(slot, first)
 
     def argument(self, value: Terms) -> Expr:
         """An int32 variable that holds `value`, wherever that fits."""

@@ -67,6 +67,12 @@ class _Narrower(Mutator):
         self.gains |= not trivial or value.expr in self.indices.definitions
         return self.indices.use(value)
 
+    def _widened(self, value: Narrow, terms: Terms, dtype: str) -> Expr:
+        """For a 64-bit consumer, which is no cheaper for it unless a division is saved."""
+        divisors = (a.args[1] for a in terms.nested_atoms() if a.kind in ("div", "mod"))
+        self.gains |= any(d.constant is None for d in divisors)
+        return ir.cast(dtype, self.indices.use(value))
+
     def index(self, e: Expr, facts: Facts) -> Expr:
         if (value := self._narrow(e, facts)) is not None:
             return self._use(value)
@@ -91,7 +97,9 @@ class _Narrower(Mutator):
         if kind in ir.COMPARISONS:
             if (a := self._narrow(e.a, facts)) and (b := self._narrow(e.b, facts)):
                 return kind(self._use(a), self._use(b))
-        elif (kind is prim.Cast and (value := self._narrow(e.value, facts))) or (kind is not prim.Ramp and (value := self._narrow(e, facts))):
+        elif kind is not prim.Ramp and (value := self._narrow(e, facts)):
+            return self._widened(value, facts.terms(e), ir.dtype_of(e))
+        elif kind is prim.Cast and (value := self._narrow(e.value, facts)):
             return ir.cast(ir.dtype_of(e), self._use(value))
         elif kind is prim.Add and (gathered := self._gather(e, facts)) is not None:
             return gathered
@@ -120,7 +128,7 @@ class _Narrower(Mutator):
             rest = self.indices.sum(total, facts, _WIDEST_VECTOR)
         except TooWide:
             return None
-        result = prim.Cast("int64", self._use(rest))
+        result = self._widened(rest, total, "int64")
         for x in data:
             result = prim.Add(result, self.expr(x, facts))
         return result
