@@ -77,7 +77,13 @@ def conv2d() -> list[te.Tensor]:
     """A padded 3x3 convolution, channels last, over images of any size."""
     image = tensor("image", size("images"), size("height"), size("width"), CHANNELS)
     kernel = tensor("kernel", 3, 3, CHANNELS, CHANNELS)
-    return [image, kernel, topi.nn.conv2d_nhwc(image, kernel, 1, 1, 1)]
+    padded = topi.nn.pad(image, (0, 1, 1, 0), name="padded")
+    dy, dx, c = reduction(3), reduction(3), reduction(CHANNELS)
+
+    def convolved(n, y, x, f):
+        return te.sum(padded[n, y + dy, x + dx, c] * kernel[dy, dx, c, f], [dy, dx, c])
+
+    return [image, kernel, te.compute(image.shape, convolved, "convolved")]
 
 
 def block_quantize() -> list[te.Tensor]:

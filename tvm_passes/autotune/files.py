@@ -41,7 +41,9 @@ def recover_lines(path: Path, is_valid: Callable[[Any], bool]) -> list[Any]:
     Afterwards the file ends with a newline, so it is safe to append to.
     """
     contents = path.read_bytes() if path.exists() else b""
-    values, kept, rejected = [], [], []
+    values = []
+    kept: list[bytes] = []
+    rejected: list[bytes] = []
     for line in contents.removesuffix(b"\n").split(b"\n") if contents else []:
         try:
             valid = is_valid(value := json.loads(line))
@@ -70,6 +72,6 @@ def sole_writer(directory: Path) -> Iterator[None]:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise TuningError(
-                f"{directory} is in use by another tuning run; wait for it, or use another directory"
+                f"{directory} is in use by another tuning run; wait, or use another directory"
             ) from None
         yield

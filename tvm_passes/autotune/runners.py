@@ -1,5 +1,6 @@
 """Build candidates in parallel, and score them on a local device, over RPC, or by estimate."""
 
+import functools
 import math
 import shutil
 import tempfile
@@ -148,8 +149,10 @@ class EstimateRunner(Runner):
         return [[count] * rounds for count in counts]
 
     def _check_points(self, task: Task, awkward: list[Point]) -> list[Point]:
-        """The emulator is slow, so the samples are left out where small shapes can stand in."""
-        return awkward or [min(task.samples, key=lambda point: shapes.elements(task.func, point))]
+        """The emulator is slow, so small shapes stand in for the samples where there are any."""
+        size = functools.partial(shapes.elements, task.func)
+        small = awkward[:2] + [point for point in awkward[2:] if size(point) <= _SMALL // 8]
+        return small or [min(task.samples, key=size)]
 
 
 class RpcRunner(Runner):

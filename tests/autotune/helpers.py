@@ -1,0 +1,79 @@
+"""Small functions to tune, and ways to look at a work directory from outside."""
+
+import json
+import runpy
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import tvm
+from tvm import te, tirx, topi
+
+ROOT = Path(__file__).parents[2]
+H100 = "nvidia/nvidia-h100"
+CLI = [sys.executable, "-c", "from tvm_passes.cli import main; main()"]
+
+
+def workloads():
+    return runpy.run_path(str(ROOT / "tuning" / "workloads.py"))["Module"]
+
+
+def matrix(rows="n", columns="m", name="x", dtype="float32"):
+    sizes = [
+        te.var(n, "int64") if isinstance(n, str) else tirx.const(n, "int64")
+        for n in (rows, columns)
+    ]
+    return te.placeholder(sizes, dtype, name)
+
+
+def transpose(rows="n", columns="m"):
+    x = matrix(rows, columns)
+    return te.create_prim_func([x, topi.transpose(x)])
+
+
+def scale(rows="n", columns="m"):
+    x = matrix(rows, columns)
+    return te.create_prim_func([x, te.compute(x.shape, lambda i, j: x[i, j] * 2, "y")])
+
+
+def matmul(rows, inner, columns, dtype="float32"):
+    a, b = matrix(rows, inner, "a", dtype), matrix(inner, columns, "b", dtype)
+    return te.create_prim_func([a, b, topi.matmul(a, b)])
+
+
+def assert_transposes(mod):
+    main = tvm.compile(mod, "llvm", tir_pipeline="tvm_passes")["main"]
+    for n, m in [(1, 1), (0, 5), (3, 200), (64, 64), (129, 67)]:
+        x = np.random.default_rng(0).random((n, m), np.float32)
+        y = tvm.runtime.tensor(np.zeros((m, n), np.float32))
+        main(tvm.runtime.tensor(x), y)
+        np.testing.assert_array_equal(y.numpy(), x.T)
+
+
+def record_file(directory, prefix="database"):
+    return Path(directory, f"{prefix}_tuning_record.json")
+
+
+def scores(directory, prefix="database"):
+    """The list of scores in each record: one number, or none for a failure."""
+    lines = record_file(directory, prefix).read_text().splitlines()
+    return [json.loads(line)[1][1] for line in lines]
+
+
+def finished(directory):
+    path = record_file(directory)
+    return path.read_bytes().count(b"\n") if path.exists() else 0
+
+
+def wait_until(condition, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def cli(*arguments, **kwargs):
+    command = [*CLI, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=900, **kwargs)

@@ -1,0 +1,185 @@
+"""The stored format. `version1/` was written by the first release, and must stay readable."""
+
+import json
+import shutil
+import warnings
+from pathlib import Path
+
+import pytest
+import tvm
+from tvm.s_tir import meta_schedule as ms
+
+from tests.autotune.helpers import H100, assert_transposes, record_file, scale, transpose
+from tvm_passes import Options, autotune
+from tvm_passes.autotune import store, targets, tasks
+from tvm_passes.autotune.store import Trial
+
+# The triple is named, since plain "llvm" takes the machine's.
+TARGET = {"kind": "llvm", "mtriple": "x86_64-linux-gnu"}
+SHAPES = [autotune.Sample({"n": 256, "m": 512}, 3), {"n": 7, "m": 33}]
+
+
+@pytest.fixture
+def directory(tmp_path):
+    return Path(shutil.copytree(Path(__file__).with_name("version1"), tmp_path / "work"))
+
+
+def enter(records, func=None, target=TARGET, shapes=SHAPES, options=None):
+    (task,), _ = tasks.extract(tvm.IRModule({"main": func or transpose()}), shapes)
+    return records.enter(task, targets.resolve(target), "tvm_passes", options or Options())
+
+
+def trials(directory, **how):
+    with store.opened(directory, store.TIME) as records:
+        return records.trials(enter(records, **how))
+
+
+def contents(directory):
+    return {path.name: path.read_bytes() for path in directory.iterdir()}
+
+
+def stock_count(directory):
+    return len(ms.database.JSONDatabase(work_dir=str(directory)))
+
+
+def test_version_1_applies_without_being_changed(directory):
+    before = contents(directory)
+    applied = autotune.apply(transpose("rows", "columns").with_attr("note", 1), TARGET, directory)
+    assert applied.tuned == ("main",)
+    assert applied.mod["main"].attrs["note"] == 1
+    assert not tasks.same_function(applied.mod["main"], transpose())
+    assert_transposes(applied.mod)
+    with pytest.warns(UserWarning, match="estimate"):
+        assert autotune.apply(transpose(), H100, directory, estimate=True).tuned == ("main",)
+    assert contents(directory) == before
+
+
+def test_version_1_resumes_and_stock_tvm_reads_it(directory):
+    assert [trial.score is None for trial in trials(directory)] == [False, True, False, False]
+    assert stock_count(directory) == 4
+
+
+@pytest.mark.parametrize(
+    ("func", "target", "estimate"),
+    [
+        (scale(), TARGET, False),
+        (transpose(), TARGET | {"mcpu": "skylake"}, False),
+        (transpose(), TARGET, True),
+        (transpose(), H100, False),
+        (transpose(), "nvidia/nvidia-a100", True),
+    ],
+)
+def test_a_record_serves_only_its_function_target_and_measurement(
+    directory, func, target, estimate
+):
+    with pytest.warns(UserWarning, match="has no .* record .*: main"):
+        applied = autotune.apply(func, target, directory, estimate=estimate)
+    assert (applied.tuned, applied.missing) == ((), ("main",))
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        {"target": TARGET | {"mcpu": "skylake"}},
+        {"shapes": SHAPES[:1]},
+        {"options": Options(fold_div_mod=False)},
+    ],
+)
+def test_other_conditions_have_their_own_trials(directory, how):
+    assert trials(directory, **how) == []
+    assert len(trials(directory)) == stock_count(directory) == 4
+
+
+def test_the_latest_run_decides_between_sets_of_samples(directory):
+    def is_untuned():
+        return tasks.same_function(autotune.apply(transpose(), TARGET, directory).mod["main"], func)
+
+    func = transpose()
+    with store.opened(directory, store.TIME) as records:
+        records.add(enter(records, shapes=SHAPES[:1]), Trial([[], []], 1.0))
+    assert is_untuned()
+    trials(directory)
+    assert not is_untuned()
+
+
+@pytest.mark.parametrize("name", ["database_tuning_record.json", "database_workload.json"])
+@pytest.mark.parametrize("bad", [b"", b"  ", b'[0,[[[["GetSBl', b"\0\xff\0", b"[7,[]]", b"3"])
+@pytest.mark.parametrize("first", [True, False])
+def test_a_bad_line_is_moved_aside(directory, name, bad, first):
+    path = directory / name
+    good = path.read_bytes()
+    path.write_bytes(bad + b"\n" + good if first else good + (bad or b"\n"))
+    with pytest.warns(UserWarning, match=f"{name}.rejected"):
+        assert len(trials(directory)) == 4
+    assert path.read_bytes() == good
+    assert (directory / f"{name}.rejected").read_bytes() == bad + b"\n"
+    assert stock_count(directory) == 4
+
+
+def test_a_torn_workload_is_written_again(directory):
+    path = directory / "database_workload.json"
+    path.write_bytes(path.read_bytes()[:100])
+    with pytest.warns(UserWarning, match="torn"):
+        assert len(trials(directory)) == stock_count(directory) == 4
+
+
+def test_a_last_line_without_its_newline_is_kept(directory):
+    record_file(directory).write_bytes(record_file(directory).read_bytes().rstrip())
+    with store.opened(directory, store.TIME) as records:
+        records.add(enter(records), Trial([[], []], 1.0))
+    assert len(trials(directory)) == stock_count(directory) == 5
+
+
+def test_a_stop_at_any_write_leaves_a_directory_that_goes_on(directory, monkeypatch):
+    write, pristine = store.files._write, directory
+
+    for last in range(4):  # a new task and a new best: manifest, workload, manifest, record
+        directory = Path(shutil.copytree(pristine, pristine.with_name(f"copy{last}")))
+        left = iter(range(last, -1, -1))
+
+        def torn(path, mode, data, left=left):
+            if next(left):
+                return write(path, mode, data)
+            write(path, mode, data[: len(data) // 2])
+            raise KeyboardInterrupt
+
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(store.files, "_write", torn)
+            with store.opened(directory, store.TIME) as records:
+                records.add(enter(records, func=scale()), Trial([[], []], 1.0))
+        with warnings.catch_warnings(action="ignore"):
+            assert len(trials(directory)) == 4
+        assert trials(directory, func=scale()) == []
+        assert stock_count(directory) == 4
+
+
+def test_a_second_writer_is_refused_and_a_reader_is_not(directory):
+    with store.opened(directory, store.TIME):
+        with pytest.raises(autotune.TuningError, match="in use by another tuning run"):
+            autotune.tune(transpose(), TARGET, directory, 8, shapes=SHAPES)
+        assert autotune.apply(transpose(), TARGET, directory).tuned == ("main",)
+    assert len(trials(directory)) == 4
+
+
+@pytest.mark.parametrize(
+    ("manifest", "message"),
+    [(json.dumps({"format": 2}), "format version 2.*upgrade"), ('{"format": 1, "ta', "damaged")],
+)
+def test_a_manifest_that_cannot_be_read_is_refused_and_left_alone(directory, manifest, message):
+    (directory / "tvm_passes.json").write_text(manifest)
+    before = contents(directory)
+    with pytest.raises(autotune.TuningError, match=message):
+        autotune.tune(transpose(), TARGET, directory, 8, shapes=SHAPES)
+    with pytest.raises(autotune.TuningError, match=message):
+        autotune.apply(transpose(), TARGET, directory)
+    assert contents(directory) == before
+
+
+def test_a_database_from_stock_tvm_is_refused_and_left_alone(directory):
+    (directory / "tvm_passes.json").unlink()
+    before = contents(directory)
+    with pytest.raises(autotune.TuningError, match="use another work directory"):
+        trials(directory)
+    with pytest.raises(ValueError, match="not a tuning directory"):
+        autotune.apply(transpose(), TARGET, directory)
+    assert contents(directory) == before
