@@ -57,7 +57,7 @@ def test_a_missing_file_or_a_directory(cli, tmp_path, command):
         (["report", "--shape", "rows"], "NAME=VALUE"),
         (["report", "--shape", "rows=many"], "'many'"),
         (["report", "--shape", "rows=1.5"], "cannot be 1.5"),
-        (["report", "--shape", "rows=-1"], "'A' would have the shape (-1, "),
+        (["check", "--shape", "rows=-1"], "'A' would have the shape (-1, "),
         (["report", "--shape", "rows=1", "--shape", "rows=2"], "twice"),
         (["report", "--function", "transposed"], "did you mean 'transpose'?"),
         (["report", "--confg", "x"], "--config"),

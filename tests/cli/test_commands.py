@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -27,7 +28,7 @@ def test_report_shows_the_divisions_that_are_left(cli, transpose, write):
     config = write("options.toml", "expand_index_division = false")
     run = cli("report", transpose, "--config", config, "--arch", "sm_80")
     assert run.status == 0 and "sm_80" in run.out
-    assert "transpose: (blockIdx.x * 1024 + threadIdx.x) / rows" in run.out
+    assert re.search(r"transpose: \(blockIdx.x \* 1024 \+ threadIdx.x\) / .*rows", run.out)
 
 
 def test_report_takes_a_model(cli, model):

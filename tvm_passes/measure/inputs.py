@@ -131,11 +131,11 @@ def _steering(func: tirx.PrimFunc) -> set[Any]:
         expressions = ir.parts(s)[0]
         if isinstance(s, tirx.BufferStore):
             sources[s.buffer].append(s.value)
-            pending += s.indices
+            pending.extend(s.indices)
         elif isinstance(s, tirx.Bind):
             sources[s.var].append(s.value)
         elif not isinstance(s, tirx.IfThenElse):
-            pending += expressions
+            pending.extend(expressions)
         loads = (e for e in ir.subexpressions(*expressions) if isinstance(e, tvm.ir.TensorLoad))
         pending += [index for load in loads for index in load.indices]
     found: set[Any] = set()

@@ -1,22 +1,24 @@
 """Read a module from a file. Whatever is wrong with the file is a ValueError that names it."""
 
+import __future__
+
 import gzip
 import json
 import logging
 import os
 import re
-import runpy
 import sys
 import traceback
+import types
 import warnings
 import zipfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Callable
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any, TypeVar
 
 import tvm
-from tvm import relax, tirx
+from tvm import relax, script, tirx
 
 from tvm_passes.measure.errors import cause, explained
 from tvm_passes.measure.toolchain import ToolMissing, require
@@ -62,26 +64,29 @@ def _as_module(found: Any) -> tvm.IRModule:
     return found
 
 
-@contextmanager
-def _importing_from(folder: Path) -> Iterator[None]:
-    sys.path.insert(0, str(folder))
+def _execute(path: Path) -> dict[str, Any]:
+    """Run a script beside its neighbours, with what `mod.script()` leaves out of its text."""
+    module, source = types.ModuleType("tvm_passes_input"), path.read_bytes()
+    names = vars(module)
+    names.update(__file__=str(path), TypeVar=TypeVar, Axis=tirx.layout.Axis, tvm=tvm)
+    for name, dialect in (("I", "ir"), ("R", "relax"), ("T", "tirx")):
+        names[name] = getattr(script, dialect)
+    # Sizes that are type variables work only in annotations that Python does not evaluate.
+    flags = __future__.annotations.compiler_flag if b"TypeVar(" in source else 0
+    folder = str(path.resolve().parent)
+    sys.path.insert(0, folder)
+    sys.modules[module.__name__] = module  # the TVMScript parser finds the source through it
     try:
-        yield
+        exec(compile(source, path, "exec", flags), names)
     finally:
-        sys.path.remove(str(folder))
+        sys.path.remove(folder)
+        del sys.modules[module.__name__]
+    return names
 
 
 def _script(path: Path) -> Any:
-    from tvm.script import ir as ir_script
-    from tvm.script import relax as relax_script
-    from tvm.script import tirx as tirx_script
-
-    # `mod.script()` prints these imports as comments.
-    given = {"I": ir_script, "R": relax_script, "T": tirx_script, "TypeVar": TypeVar}
-    given["Axis"] = tirx.layout.Axis
     try:
-        with _importing_from(path.resolve().parent):
-            names = runpy.run_path(str(path), given, "tvm_passes_input")
+        names = _execute(path)
     except (Exception, SystemExit) as error:
         raise ValueError(_script_failure(path, error)) from error
     modules = {name: value for name, value in names.items() if isinstance(value, tvm.IRModule)}

@@ -1,0 +1,135 @@
+// As much of libcuda and libcudart as TVM's CUDA runtime calls, over host memory and the emulator.
+// A "cubin" is the path of a library of emulated kernels. Everything is synchronous.
+#include <cuda.h>
+#include <dlfcn.h>
+
+#include <chrono>
+#include <cstdlib>
+#include <cstring>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "scheduler.h"
+
+namespace {
+
+struct Kernel {
+  EmulatorThread thread;  // takes the parameters, 8 bytes each
+  int parameters;
+};
+using Graph = std::vector<std::function<int()>>;
+using Clock = std::chrono::steady_clock;
+
+Graph* capturing;
+
+int Submit(std::function<int()> work) {
+  if (!capturing) return work();
+  capturing->push_back(work);
+  return 0;
+}
+
+int Attribute(int* value, int which) {
+  switch (which) {
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = 9; break;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = 0; break;
+    case CU_DEVICE_ATTRIBUTE_WARP_SIZE: *value = 32; break;
+    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK: *value = 49152; break;
+    default: *value = 1024;
+  }
+  return 0;
+}
+
+}  // namespace
+
+#define RETURNS(body) { body; return {}; }
+
+extern "C" {
+
+CUresult cuInit(unsigned) RETURNS()
+CUresult cuDeviceGet(CUdevice* device, int) RETURNS(*device = 0)
+CUresult cuDeviceGetName(char* name, int, CUdevice) RETURNS(strcpy(name, "stand-in for a GPU"))
+CUresult cuDeviceGetAttribute(int* v, CUdevice_attribute a, CUdevice) RETURNS(Attribute(v, a))
+CUresult cuFuncSetAttribute(CUfunction, CUfunction_attribute, int) RETURNS()
+CUresult cuGetErrorName(CUresult, const char** text) RETURNS(*text = "CUDA_ERROR_INVALID_VALUE")
+CUresult cuGetErrorString(CUresult error, const char** text) RETURNS(cuGetErrorName(error, text))
+CUresult cuModuleUnload(CUmodule) RETURNS()
+
+CUresult cuModuleLoadData(CUmodule* module, const void* path) {
+  dlopen(SCHEDULER, RTLD_NOW | RTLD_GLOBAL);
+  *module = CUmodule(dlopen(static_cast<const char*>(path), RTLD_NOW));
+  return CUresult(!*module);
+}
+
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
+  *function = CUfunction(dlsym(module, (std::string("stand_in_") + name).c_str()));
+  return CUresult(!*function);
+}
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction function, void** pointers, void**) {
+  Kernel kernel = *reinterpret_cast<Kernel*>(function);
+  std::vector<uint64_t> values(kernel.parameters);
+  for (int i = 0; i < kernel.parameters; ++i) memcpy(&values[i], pointers[i], 8);
+  EmulatorSizes sizes{c->gridDimX,  c->gridDimY,  c->gridDimZ,      c->blockDimX,
+                      c->blockDimY, c->blockDimZ, c->sharedMemBytes};
+  auto launch = reinterpret_cast<decltype(&emulator_launch)>(dlsym(RTLD_DEFAULT, "emulator_launch"));
+  return CUresult(Submit([=] {
+    return !!launch("", sizes, kernel.thread, reinterpret_cast<const TVMFFIAny*>(values.data()));
+  }));
+}
+
+int cudaGetDeviceCount(int* count) RETURNS(*count = 1)
+int cudaGetDevice(int* device) RETURNS(*device = 0)
+int cudaSetDevice(int) RETURNS()
+int cudaDeviceGetAttribute(int* value, int which, int) RETURNS(Attribute(value, which))
+int cudaGetLastError() RETURNS()
+int cudaPeekAtLastError() RETURNS()
+const char* cudaGetErrorName(int) { return "cudaErrorInvalidValue"; }
+const char* cudaGetErrorString(int) { return "invalid value"; }
+
+int cudaMalloc(void** memory, size_t size) { return posix_memalign(memory, 256, size); }
+int cudaMallocHost(void** memory, size_t size) { return cudaMalloc(memory, size); }
+int cudaFree(void* memory) RETURNS(free(memory))
+int cudaFreeHost(void* memory) RETURNS(free(memory))
+int cudaMemcpyAsync(void* to, const void* from, size_t size, int, void*) {
+  return Submit([=] { return memmove(to, from, size), 0; });
+}
+
+int cudaStreamCreate(void** stream) RETURNS(*stream = new char)
+int cudaStreamCreateWithFlags(void** stream, unsigned) { return cudaStreamCreate(stream); }
+int cudaStreamDestroy(char* stream) RETURNS(delete stream)
+int cudaStreamSynchronize(void*) RETURNS()
+int cudaStreamWaitEvent(void*, void*, unsigned) RETURNS()
+
+int cudaEventCreate(Clock::time_point** event) RETURNS(*event = new Clock::time_point)
+int cudaEventDestroy(Clock::time_point* event) RETURNS(delete event)
+int cudaEventRecord(Clock::time_point* event, void*) RETURNS(*event = Clock::now())
+int cudaEventSynchronize(void*) RETURNS()
+int cudaEventElapsedTime(float* ms, Clock::time_point* start, Clock::time_point* end) {
+  *ms = std::chrono::duration<float, std::milli>(*end - *start).count();
+  return 0;
+}
+
+int cudaStreamBeginCapture(void*, int) RETURNS(capturing = new Graph)
+int cudaStreamEndCapture(void*, Graph** graph) RETURNS(*graph = capturing; capturing = nullptr)
+int cudaGraphInstantiate(Graph** copy, Graph* graph, unsigned long long) RETURNS(*copy = new Graph(*graph))
+int cudaGraphDestroy(Graph* graph) RETURNS(delete graph)
+int cudaGraphExecDestroy(Graph* graph) RETURNS(delete graph)
+int cudaGraphLaunch(Graph* graph, void*) {
+  for (auto& work : *graph) {
+    if (int error = work()) return error;
+  }
+  return 0;
+}
+
+int cudaGetDeviceProperties() { return 1; }
+int cudaMemGetInfo() { return 1; }
+int cudaMemcpyPeerAsync() { return 1; }
+CUresult cuTensorMapEncodeTiled(CUtensorMap*, CUtensorMapDataType, cuuint32_t, void*,
+                                const cuuint64_t*, const cuuint64_t*, const cuuint32_t*,
+                                const cuuint32_t*, CUtensorMapInterleave, CUtensorMapSwizzle,
+                                CUtensorMapL2promotion, CUtensorMapFloatOOBfill) {
+  return CUDA_ERROR_NOT_SUPPORTED;
+}
+
+}  // extern "C"
