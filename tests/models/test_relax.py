@@ -21,11 +21,8 @@ def compile_in_context(mod, target):
 
 
 def adopt(device, compile, mod):
-    if device.name != "emulator":
-        with device.target:
-            return device.adopt(compile(mod, device.target))
-    with source_only():
-        return device.adopt(compile(mod, device.target))
+    with device.compiling() as target:
+        return device.adopt(compile(mod, target))
 
 
 @pytest.mark.parametrize(

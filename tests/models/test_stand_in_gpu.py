@@ -19,7 +19,7 @@ def test_the_gpu_tests_pass_on_the_stand_in(tmp_path):
         "tests/measure/test_devices.py::test_what_a_gpu_refuses_is_refused[gpu]",
         "tests/cli/test_commands.py::test_bench_on_a_gpu",
     ]
-    flags = "-q", "-p", "no:cacheprovider", "--basetemp", tmp_path / "inner"
+    flags = "-q", "--tb=short", "-p", "no:cacheprovider", "--basetemp", tmp_path / "inner"
     done = stand_in_gpu.run(tmp_path, "pytest", *flags, *chosen, capture_output=True)
     assert re.search(rf"^{len(chosen)} passed in", done.stdout, re.MULTILINE), done.stdout
 

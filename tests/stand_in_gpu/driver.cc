@@ -123,7 +123,7 @@ int cudaGraphLaunch(Graph* graph, void*) {
 }
 
 int cudaGetDeviceProperties() { return 1; }
-int cudaMemGetInfo() { return 1; }
+int cudaMemGetInfo(size_t* unused, size_t* total) RETURNS(*unused = *total = 1ull << 34)
 int cudaMemcpyPeerAsync() { return 1; }
 CUresult cuTensorMapEncodeTiled(CUtensorMap*, CUtensorMapDataType, cuuint32_t, void*,
                                 const cuuint64_t*, const cuuint64_t*, const cuuint32_t*,

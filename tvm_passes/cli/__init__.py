@@ -1,18 +1,14 @@
 """The command `tvm-passes`."""
 
-import os
-import sys
-import warnings
 from collections.abc import Sequence
 from importlib import metadata
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from tvm_passes.cli import bench, check, demo, export, opt, report, tune
-from tvm_passes.cli.common import err, out
+from tvm_passes.cli.common import out, short_errors
 from tvm_passes.measure import toolchain
-from tvm_passes.measure.errors import cause
 
 app = typer.Typer(
     add_completion=False,
@@ -60,24 +56,7 @@ def _options(
     """Faster dynamic-shape CUDA kernels from TVM: see what changes, and that it is safe."""
 
 
-def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    err.print(f"warning: {message}", soft_wrap=True)
-
-
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command and exit: with 1 if results differ, and with 2 if it could not do its work."""
-    try:
-        with warnings.catch_warnings():
-            warnings.showwarning = _show_warning
-            app(arguments, prog_name="tvm-passes")
-    except Exception as error:
-        if os.environ.get("TVM_PASSES_TRACEBACK"):
-            raise
-        if isinstance(error, OSError) and error.filename:
-            message = f"{error.filename}: {error.strerror}"
-        elif type(error) in (ValueError, toolchain.ToolMissing):
-            message = str(error)
-        else:
-            message = cause(error)
-        err.print(f"tvm-passes: {message}", soft_wrap=True)
-        sys.exit(2)
+    with short_errors():
+        app(arguments, prog_name="tvm-passes")

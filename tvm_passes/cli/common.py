@@ -3,8 +3,11 @@
 import enum
 import json
 import math
+import os
 import sys
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -16,6 +19,8 @@ from rich.table import Table
 
 from tvm_passes.measure import files
 from tvm_passes.measure.devices import Device
+from tvm_passes.measure.errors import cause
+from tvm_passes.measure.toolchain import ToolMissing
 from tvm_passes.options import Options
 
 T = TypeVar("T")
@@ -141,3 +146,27 @@ def emit(text: str, output: Path | None = None) -> None:
 
 def emit_json(document: Any) -> None:
     emit(json.dumps(document, indent=2))
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    err.print(f"warning: {message}", soft_wrap=True)
+
+
+@contextmanager
+def short_errors() -> Iterator[None]:
+    """A warning inside is one line. So is an error, which exits with status 2."""
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            yield
+    except Exception as error:
+        if os.environ.get("TVM_PASSES_TRACEBACK"):
+            raise
+        if isinstance(error, OSError) and error.filename:
+            message = f"{error.filename}: {error.strerror}"
+        elif type(error) in (ValueError, ToolMissing):
+            message = str(error)
+        else:
+            message = cause(error)
+        err.print(f"tvm-passes: {message}", soft_wrap=True)
+        sys.exit(2)

@@ -34,6 +34,7 @@ def export(
         if not modules.is_model(mod):
             mod = modules.tir_functions(mod, target)
         executable = build(mod, target, OURS, options)
+    arch = str(target.attrs.get("arch", "llvm"))
     with files.replacing(output) as partial:
-        export_with_cubins(executable, partial, str(target.attrs.get("arch")))
-    common.err.print(f"Wrote {output} for {target.attrs.get('arch', 'llvm')}.")
+        export_with_cubins(executable, partial, lambda code: toolchain.compile_cubin(code, arch))
+    common.err.print(f"Wrote {output} for {arch}.")

@@ -13,7 +13,7 @@ from tvm_passes import transform
 from tvm_passes.cli import common
 from tvm_passes.measure import files, loading, modules, toolchain
 from tvm_passes.measure.build import OURS, STOCK, build, cuda_source, snapshots, source_only
-from tvm_passes.measure.check import switch_of
+from tvm_passes.measure.check import PASSES
 from tvm_passes.measure.errors import explained
 from tvm_passes.options import Options, check_names
 
@@ -47,9 +47,10 @@ def opt(
     if output is not None:
         files.check_writable(output)
     target = Target("llvm") if for_cpu else toolchain.cuda_target(arch)
-    mod, builds = loading.load(file), cuda or lower or not names
+    mod = loading.load(file)
+    builds = cuda or lower or not names or not set(names) <= set(transform.__all__)
     if names:
-        switches = {switch_of(name): name in names for name in _all_passes()}
+        switches = {switch: name in names for name, switch in PASSES.items()}
         options = dataclasses.replace(options, **switches)
     with explained(str(file)):
         if builds or modules.is_model(mod):
@@ -72,15 +73,11 @@ def opt(
     common.emit(after, output)
 
 
-def _all_passes() -> list[str]:
-    return [name for name in transform.__all__ if hasattr(Options, switch_of(name))]
-
-
 def _pass_names(words: Sequence[str]) -> list[str]:
     """A pass may also go by its option's name, or by the name that instruments see."""
-    aliases = {a: n for n in _all_passes() for a in (switch_of(n), n.lower(), f"tvm_passes.{n}")}
+    aliases = {a: n for n in PASSES for a in (PASSES[n], n.lower(), f"tvm_passes.{n}")}
     names = [aliases.get(name, name) for word in words for name in word.split(",")]
-    check_names(names, _all_passes(), "pass")
+    check_names(names, PASSES, "pass")
     return names
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,7 +9,6 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from tvm_passes import transform
 from tvm_passes.core import ir
 from tvm_passes.measure import compare, inputs
 from tvm_passes.measure.devices import OURS, STOCK, Device, Program
@@ -26,14 +24,11 @@ _SWITCHES = sorted(
     (field.name for field in _FIELDS),
     key=lambda name: (name != "protect_data", name in _LIBERTIES),
 )
+PASSES = {name.title().replace("_", ""): name for name in _SWITCHES if name not in _LIBERTIES}
+"""Each pass's name, and the option that switches it."""
 
 Outcome = list[Any] | str
 """A call's arrays, or the message of the error that ended the build or the call."""
-
-
-def switch_of(pass_name: str) -> str:
-    """The option that switches a pass: "FoldDivMod" has "fold_div_mod"."""
-    return re.sub(r"(?<!^)(?=[A-Z])", "_", pass_name).lower()
 
 
 def with_only(options: Options, switches: Sequence[str]) -> Options:
@@ -102,7 +97,7 @@ class Checker:
     def _causes(self, before: Outcome, final: Outcome, args: Sequence[Any]) -> Iterator[Finding]:
         """Switch the passes on one by one, from stock's outcome until it is ours."""
         switches = [name for name in _SWITCHES if getattr(self._options, name)]
-        names = {switch_of(name): name for name in transform.__all__}
+        names = {switch: name for name, switch in PASSES.items()}
         previous = with_only(self._options, ())
         for count, switch in enumerate(switches, 1):
             if self._describe(before, final) is None:

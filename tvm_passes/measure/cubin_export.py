@@ -5,13 +5,15 @@ lacks. Its loader takes cubins too, so we swap them into the bytes that the libr
 """
 
 import io
+from collections.abc import Callable
 from pathlib import Path
 
 import tvm
 from tvm.runtime import Executable, Module
 
-from tvm_passes.measure import cuda_module, toolchain
+from tvm_passes.measure import cuda_module
 
+Compiler = Callable[[str], bytes]
 _SYMBOL = "__tvm_ffi__library_bin"
 
 
@@ -19,16 +21,16 @@ def _sized(data: bytes) -> bytes:
     return len(data).to_bytes(8, "little") + data
 
 
-def _compiled(serialized: bytes, arch: str) -> bytes:
+def _compiled(serialized: bytes, compile: Compiler) -> bytes:
     module = cuda_module.parse(serialized)
     if module.format != "cuda":
         return serialized
     signatures = serialized[len(_sized(b"cuda")) : -len(_sized(module.code))]
-    cubin = toolchain.compile_cubin(module.code.decode(), arch)
+    cubin = compile(module.code.decode())
     return _sized(b"cubin") + signatures + _sized(cubin)
 
 
-def _with_cubins(imports: bytes, arch: str) -> bytes:
+def _with_cubins(imports: bytes, compile: Compiler) -> bytes:
     """`imports` is a length, the import tree as two arrays, then each module's kind and bytes."""
     stream = io.BytesIO(imports[8:])
 
@@ -40,17 +42,17 @@ def _with_cubins(imports: bytes, arch: str) -> bytes:
     while kind := take():
         parts.append(_sized(kind))
         if kind != b"_lib":  # the library's own code, which has no bytes here
-            parts.append(_sized(_compiled(take(), arch) if kind == b"cuda" else take()))
+            parts.append(_sized(_compiled(take(), compile) if kind == b"cuda" else take()))
     return _sized(b"".join(parts))
 
 
-def export_with_cubins(executable: Executable, path: Path, arch: str) -> None:
-    """`export_library`, with each CUDA module compiled for `arch`."""
+def export_with_cubins(executable: Executable, path: Path, compile: Compiler) -> None:
+    """`export_library`, with each CUDA module compiled to a cubin."""
 
     def pack(module: Module, _system_lib: bool, _prefix: str, folder: str) -> str:
         imports = tvm.get_global_func("runtime.ModulePackImportsToTensor")(module).numpy().tobytes()
         blob, assembly = Path(folder, "imports.bin"), Path(folder, "imports.s")
-        blob.write_bytes(_with_cubins(imports, arch))
+        blob.write_bytes(_with_cubins(imports, compile))
         assembly.write_text(
             '.section .note.GNU-stack, "", %progbits\n.section .rodata\n.balign 16\n'
             f'.global {_SYMBOL}\n{_SYMBOL}:\n.incbin "{blob}"\n'

@@ -9,8 +9,8 @@ import functools
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -92,6 +92,13 @@ class Device:
         """Run any function in this device's process, where `Program.load` and `handle` work."""
         return self._worker.call(function, *args)
 
+    @contextmanager
+    def compiling(self) -> Iterator[Target]:
+        """Yields the target. A `tvm.compile` inside gives what `adopt` needs."""
+        self._worker.start()
+        with nullcontext() if self.name == "gpu" else source_only(), self.target as target:
+            yield target
+
     def build(
         self,
         mod: Buildable,
@@ -106,8 +113,7 @@ class Device:
         Without `sanitize`, the emulator lets signed integers wrap and reports no undefined
         behaviour, as a GPU does.
         """
-        self._worker.start()
-        with nullcontext() if self.name == "gpu" else source_only():
+        with self.compiling():
             executable = build(mod, target or self.target, pipeline, options)
         if isinstance(mod, tvm.IRModule):
             names = [var.name_hint for var in mod.functions]
@@ -119,7 +125,7 @@ class Device:
     def adopt(
         self, executable: Executable, entry: str = "main", *, sanitize: bool = True
     ) -> "Program":
-        """A program from the result of any `tvm.compile` for this device's target."""
+        """A program from the result of a `tvm.compile` inside `compiling`."""
         library = Path(tempfile.mkdtemp(prefix="tvm-passes-"), "library.so")
         program = Program(self, library, entry, sanitize, cuda_source(executable))
         weakref.finalize(program, shutil.rmtree, library.parent, ignore_errors=True)

@@ -58,7 +58,9 @@ def binds_threads(func: tirx.PrimFunc) -> bool:
 
 
 def scheduled(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
-    """`func` with the schedule that Relax would give it on a GPU."""
+    """`func` with the schedule that Relax would give it on a GPU. For a CPU it stays as it is."""
+    if "gpu" not in target.keys:
+        return func
     gpu = dlight.gpu
     rules = gpu.Matmul(), gpu.GEMV(), gpu.Reduction(), gpu.GeneralReduction(), gpu.Fallback()
     with target:

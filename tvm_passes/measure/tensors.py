@@ -134,6 +134,13 @@ def to_tvm(value: Any, device: Device) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
+def hollow(value: Any, device: Device) -> Any:
+    """Like `to_tvm`, but a `Sparse` buffer gets no memory: for launches that do nothing."""
+    if isinstance(value, Sparse):
+        return tensor_at(_ALIGNMENT, value.shape, value.dtype, device)
+    return to_tvm(value, device)
+
+
 def to_numpy(value: Any) -> list[np.ndarray]:
     """The tensors, shapes and numbers in what a function returned, flattened."""
     if isinstance(value, Tensor):

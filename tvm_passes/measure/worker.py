@@ -26,6 +26,15 @@ T = TypeVar("T")
 
 # TVM never unloads a library, and a process may hold only so many mappings.
 _CALLS_PER_CHILD = 3000
+# Where torch is installed, tvm_ffi imports it, which takes as long as all the rest.
+_CHILD = """\
+import sys
+sys.path[:] = {path!r}
+sys.modules["torch"] = None
+import {module} as worker
+del sys.modules["torch"]
+worker.main()
+"""
 
 
 class Crash(RuntimeError):
@@ -48,7 +57,7 @@ class Worker:
             if self._running is None:
                 ours, theirs = multiprocessing.Pipe()
                 path = [entry for entry in sys.path if isinstance(entry, str)]
-                code = f"import sys; sys.path[:] = {path!r}; import {__name__} as w; w.main()"
+                code = _CHILD.format(path=path, module=__name__)
                 process = subprocess.Popen(
                     [sys.executable, "-c", code, str(theirs.fileno())],
                     stdin=subprocess.DEVNULL,

@@ -1,0 +1,60 @@
+"""Check a directory of real models' kernels: NAME.json.gz, each with NAME.shapes.json.
+
+    python .ci/check_kernels.py DIRECTORY [NAME ...]
+
+Every module must build through the passes without a warning, and compile under NVRTC. The named
+ones must also give stock's outputs at their small shapes, as generated CUDA on the CPU under UBSan.
+"""
+
+import sys
+import warnings
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from benchmarks import workloads
+from tvm_passes.measure import compare, inputs, toolchain
+from tvm_passes.measure.devices import STOCK, Device
+
+RUN_BY_DEFAULT = ["minilm_dyn", "resnet18_dynhw"]
+
+
+def check(path: Path, run: bool) -> bool:
+    device = Device("emulator")
+    workload = workloads.load(str(path), device.target)
+    ours = device.build(workload.mod)
+    toolchain.compile_cubin(ours.source)
+    print(f"{workload.name}: {len(workload.functions)} functions compile", flush=True)
+    if not run:
+        return True
+    stock, same = device.build(workload.mod, STOCK, sanitize=False), 0
+    for name, func in workload.functions.items():
+        args = inputs.generate(func, workload.sizes(name, "small"))
+        expected, actual = (program(*args, function=name).args for program in (stock, ours))
+        if not compare.differences(args, expected):
+            print(f"  {name} wrote nothing")
+        elif found := compare.differences(expected, actual):
+            # A division or a power may round better than stock's.
+            if compare.differences(expected, actual, ulps=4):
+                print(f"  {name}: {found[0]}")
+                continue
+            print(f"  {name} is within 4 units in the last place")
+            same += 1
+        else:
+            same += 1
+    print(f"{workload.name}: {same} give stock's outputs", flush=True)
+    return same == len(workload.functions)
+
+
+def main(directory: str, *names: str) -> None:
+    warnings.filterwarnings("error", "tvm_passes")
+    paths = {p.name.removesuffix(".json.gz"): p for p in sorted(Path(directory).glob("*.json.gz"))}
+    to_run = set(names or RUN_BY_DEFAULT)
+    if missing := to_run - paths.keys():
+        sys.exit(f"{directory} has no {missing.pop()}.json.gz")
+    passed = [check(path, name in to_run) for name, path in paths.items()]
+    sys.exit(not all(passed))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:]) if len(sys.argv) > 1 else sys.exit(__doc__)

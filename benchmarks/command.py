@@ -1,0 +1,21 @@
+"""What the benchmarks' command lines share."""
+
+from collections.abc import Callable
+from typing import Annotated
+
+import typer
+
+from benchmarks.workloads import OWN
+from tvm_passes.cli.common import short_errors
+
+Names = Annotated[
+    list[str] | None,
+    typer.Argument(help=f"Module files, or some of {', '.join(OWN)}. By default all of those."),
+]
+
+
+def run(main: Callable[..., None], description: str | None) -> None:
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.command(help=description)(main)
+    with short_errors():
+        app()
