@@ -15,6 +15,7 @@ from tests.autotune import faults
 from tests.autotune.helpers import CLI, assert_transposes, finished, scores, transpose, wait_until
 from tvm_passes import autotune
 from tvm_passes.autotune import rpc, runners, store
+from tvm_passes.autotune.pool import Pool
 
 
 def free_port():
@@ -74,7 +75,7 @@ def test_both_servers_work_at_once_and_outlive_a_crash(fleet, tmp_path, monkeypa
     for server in fleet.servers:
         listening = [c for c in psutil.Process(server.pid).net_connections() if not c.raddr]
         assert [connection.laddr.ip for connection in listening] == ["127.0.0.1"]
-    both, call_on, held = threading.Barrier(2), runners.Pool.call_on, []
+    both, call_on, held = threading.Barrier(2), Pool.call_on, []
 
     def together(self, worker, timeout, function, *args):
         """The first two candidates each hold their server until the other has one too."""
@@ -85,7 +86,7 @@ def test_both_servers_work_at_once_and_outlive_a_crash(fleet, tmp_path, monkeypa
             held.append(True)
         return call_on(self, worker, timeout, function, *args)
 
-    monkeypatch.setattr(runners.Pool, "call_on", together)
+    monkeypatch.setattr(Pool, "call_on", together)
     faults.inject(monkeypatch, [faults.crashes()])
     tune(tmp_path / "work", 5, fleet.tracker)
     assert held
@@ -98,7 +99,7 @@ def test_both_servers_work_at_once_and_outlive_a_crash(fleet, tmp_path, monkeypa
 def test_a_server_that_dies_costs_one_trial_and_the_last_one_stops_the_run(
     fleet, tmp_path, monkeypatch
 ):
-    work, call_on, add = tmp_path / "work", runners.Pool.call_on, store.Store.add
+    work, call_on, add = tmp_path / "work", Pool.call_on, store.Store.add
     once = threading.Lock()
 
     def die_in_a_trial(self, worker, timeout, function, *args):
@@ -110,7 +111,7 @@ def test_a_server_that_dies_costs_one_trial_and_the_last_one_stops_the_run(
                     fleet.kill(index)
         return call_on(self, worker, timeout, function, *args)
 
-    monkeypatch.setattr(runners.Pool, "call_on", die_in_a_trial)
+    monkeypatch.setattr(Pool, "call_on", die_in_a_trial)
     tune(work, 6, fleet.tracker)
     assert rpc.count_servers(fleet.tracker) == 1
     assert len(scores(work)) == 6

@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
+from tvm import te, topi
 from tvm.s_tir import Schedule
 from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.schedule import Trace
 
-from tests.autotune.helpers import matmul, transpose, workloads
+from tests.autotune.helpers import matmul, matrix, transpose, workloads
 from tvm_passes.autotune import shapes, space, tasks
 from tvm_passes.autotune.schedules import UNTUNED, scheduled
 from tvm_passes.measure import inputs
@@ -90,3 +91,20 @@ def test_every_sketch_of_every_workload(device, name):
     points = shapes.awkward_points(func, tuple(range(len(shapes.variables(func)))))[:2]
     untuned = [UNTUNED] if name != "matmul" or device.name != "emulator" else []  # too slow there
     assert_computes(device, func, untuned + traces, NUMPY[name], points)
+
+
+def test_a_bias_and_an_activation_join_the_kernel_of_their_matmul(device):
+    a, b = matrix("n", 24, "a"), matrix(24, 40, "b")
+    product = topi.matmul(a, b)
+    func = tasks.canonical(te.create_prim_func([a, b, topi.nn.relu(product + 0.5)]))
+    trace = list(random_traces(func, device.target, seed=1))[-1]
+    scopes = [x.scope() for x in scheduled(func, trace, device.target).body.block.alloc_buffers]
+    assert "global" not in scopes
+    assert_computes(device, func, [trace], lambda a, b: [np.maximum(a @ b + 0.5, 0)], [(37,)])
+
+
+def test_a_reduction_with_two_results(device):
+    x = matrix()
+    func = tasks.canonical(te.create_prim_func([x, topi.argmax(x, 1)]))
+    traces = list(random_traces(func, device.target, seed=1))[:2]
+    assert_computes(device, func, traces, lambda x: [x.argmax(1)], [(5, 37)])

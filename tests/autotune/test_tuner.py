@@ -141,7 +141,7 @@ def test_sizes_at_which_the_function_is_not_defined_are_not_held_against_a_candi
     ids=["passes", "stock", "options"],
 )
 def test_every_candidate_is_built_by_the_chosen_pipeline(
-    tmp_path, monkeypatch, runner, how, nan_equals_itself
+    tmp_path, monkeypatch, how, nan_equals_itself
 ):
     """Stock TVM folds `x == x` to true, so each library shows which pipeline built it."""
     x = matrix(8, 8)
@@ -162,8 +162,6 @@ def test_every_candidate_is_built_by_the_chosen_pipeline(
         return path
 
     monkeypatch.setattr(runners.Runner, "build", spy)
-    monkeypatch.setattr(runners, "Pool", lambda _: runner._pool)  # its workers are warm
-    monkeypatch.setattr(runner._pool, "close", lambda: None)
     autotune.tune(func, "llvm", tmp_path, 2, progress=False, **how)
     assert seen == [nan_equals_itself] * 2
 

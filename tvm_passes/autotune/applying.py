@@ -64,6 +64,5 @@ def apply(
 
 def _in_place_of(original: tirx.PrimFunc, scheduled: tirx.PrimFunc) -> tirx.PrimFunc:
     """`scheduled` with the attributes of `original`, and variables that nothing else shares."""
-    func = tirx.PrimFunc(scheduled.params, scheduled.body, scheduled.ret_type)
-    func = tvm.ir.load_json(tvm.ir.save_json(func))
+    func = tasks.deep_copy(tirx.PrimFunc(scheduled.params, scheduled.body, scheduled.ret_type))
     return func.with_attrs({**dict(original.attrs), "tirx.is_scheduled": True})

@@ -5,15 +5,16 @@ factors drawn from fixed lists, so one trace is valid for every value of a symbo
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tvm import tirx
-from tvm.s_tir import SBlockRealize, Schedule, ScheduleError
+from tvm.s_tir import SBlockRealize, ScheduleError
 from tvm.s_tir.schedule import ExprRV, LoopRV, SBlockRV
 
 from tvm_passes.autotune.shapes import variables_in
 
+Schedule = Any  # tvm.s_tir.Schedule, whose own annotations are wrong for `fuse` and `reorder`
 Factor = Any  # an int, or the ExprRV of an open decision
 
 
@@ -77,6 +78,19 @@ def nest(sch: Schedule, block: SBlockRV) -> Nest:
 def stages(sch: Schedule) -> list[SBlockRV]:
     """The function's blocks, producers first."""
     return list(sch.get_child_blocks(sch.get_sblock("root")))
+
+
+def remaining_stages(sch: Schedule) -> Iterator[SBlockRV]:
+    """`stages`, without those that are absorbed while it is iterated."""
+    for block, name in [(block, sch.get(block).name_hint) for block in stages(sch)]:
+        if any(sch.get(other).name_hint == name for other in stages(sch)):
+            yield block
+
+
+def absorb_epilogue(sch: Schedule, copy_out: SBlockRV) -> None:
+    """Apply a bias or an activation as the result is written, and not in a pass of its own."""
+    for consumer in sch.get_consumers(copy_out):
+        attempt(sch.reverse_compute_inline, consumer)
 
 
 def is_reduction(sch: Schedule, block: SBlockRV) -> bool:

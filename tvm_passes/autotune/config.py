@@ -63,7 +63,9 @@ def _fields(document: dict[str, Any], folder: Path) -> dict[str, Any]:
         wrong = isinstance(value, bool) or not isinstance(value, kind)
         if wrong or (item and not all(isinstance(each, item) for each in value)):
             raise ValueError(f"'{key}' must be {description}, not {value!r}")
-    fields = {key: document[key] for key in ("target", "trials", "timeout") if key in document}
+    fields: dict[str, Any] = {
+        k: v for k, v in document.items() if k in ("target", "trials", "timeout")
+    }
     if "functions" in document:
         fields["functions"] = tuple(document["functions"])
     return fields | {

@@ -1,18 +1,19 @@
 """Sketches for llvm that hold for every size."""
 
-from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import LoopRV
 
 from tvm_passes.autotune.blocks import (
     Nest,
+    Schedule,
+    absorb_epilogue,
     choose,
     factor,
     fuse,
     inline,
     nest,
     place,
+    remaining_stages,
     row_structure,
-    stages,
     worth_tiling,
 )
 
@@ -23,7 +24,7 @@ TILES = (1, 2, 4, 8, 16, 32, 64)
 def separate(sch: Schedule, *, into_reductions: bool, parallel: int) -> None:
     """One loop nest for each block, of which up to `parallel` outer loops are shared out."""
     inline(sch, into_reductions=into_reductions)
-    for block in stages(sch):
+    for block in remaining_stages(sch):
         loops = nest(sch, block)
         if loops.reuses_inputs:
             _register_tiles(sch, loops)
@@ -74,13 +75,17 @@ def _register_tiles(sch: Schedule, loops: Nest) -> None:
     """Matmul and convolution: a small tile of the output stays in registers while it is summed."""
     copy_out = sch.cache_write(loops.block, 0, "local")
     whole, (*others, last) = worth_tiling(sch, loops.spatial)
-    tiles = [sch.split(loop, [None, factor(sch, loop, (1, 2, 4))]) for loop in others]
+    tiles = [sch.split(loop, [None, factor(sch, loop, (1, 2, 4, 8))]) for loop in others]
     tiles.append(sch.split(last, [None, factor(sch, last, LANES)]))
     outer, inner = zip(*tiles, strict=True)
-    sch.reorder(*whole, *outer, *loops.reduce, *inner)
+    *steps, fastest = loops.reduce
+    step, unrolled = sch.split(fastest, [None, factor(sch, fastest, (1, 2, 4))])
+    steps.append(step)
+    sch.reorder(*whole, *outer, *steps, unrolled, *inner)
     place(sch, copy_out, outer[-1], after=True)
+    absorb_epilogue(sch, copy_out)
     sch.parallel(fuse(sch, [*whole, *outer]))
-    for loop in inner[:-1]:
+    for loop in (unrolled, *inner[:-1]):
         sch.unroll(loop)
     sch.vectorize(inner[-1])
-    sch.decompose_reduction(loops.block, loops.reduce[0])
+    sch.decompose_reduction(loops.block, steps[0])

@@ -2,21 +2,22 @@
 
 from collections.abc import Sequence
 
-from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import LoopRV
 
 from tvm_passes.autotune.blocks import (
     Factor,
     Nest,
     NotApplicable,
+    Schedule,
+    absorb_epilogue,
     choose,
     factor,
     fuse,
     inline,
     nest,
     place,
+    remaining_stages,
     row_structure,
-    stages,
     worth_tiling,
 )
 
@@ -27,7 +28,7 @@ def separate(sch: Schedule, *, cooperate: bool) -> None:
     """One kernel for each block. Threads work alone, or with `cooperate` through shared memory."""
     inline(sch, into_reductions=True)
     cooperated = False
-    for block in stages(sch):
+    for block in remaining_stages(sch):
         loops = nest(sch, block)
         if cooperate and loops.reuses_inputs:
             _shared_tiles(sch, loops)
@@ -85,11 +86,20 @@ def _elementwise(sch: Schedule, loops: Nest) -> None:
 
 def _thread_reduction(sch: Schedule, loops: Nest) -> None:
     """A thread for each output, which it sums in a register."""
-    copy_out = sch.cache_write(loops.block, 0, "local")
+    consumers = [sch.get(block) for block in sch.get_consumers(loops.block)]
+    needed = {*sch.mod["main"].params, *(read.source for c in consumers for read in c.reads)}
+    copies = []
+    for index, write in enumerate(sch.get(loops.block).writes):
+        if write.source in needed:
+            copies.append(sch.cache_write(loops.block, index, "local"))
+        else:  # such as the maximum that argmax carries along
+            sch.set_scope(loops.block, index, "local")
     block, thread = sch.split(fuse(sch, loops.spatial), [None, choose(sch, THREADS)])
     sch.bind(block, "blockIdx.x")
     sch.bind(thread, "threadIdx.x")
-    place(sch, copy_out, thread, after=True)
+    for copy_out in copies:
+        place(sch, copy_out, thread, after=True)
+        absorb_epilogue(sch, copy_out)
     sch.decompose_reduction(loops.block, loops.reduce[0])
 
 
@@ -127,6 +137,7 @@ def _shared_tiles(sch: Schedule, loops: Nest) -> None:
     step, within = zip(*steps, strict=True)
     sch.reorder(*block, *thread, *step, *within, *element)
     place(sch, copy_out, thread[-1], after=True)
+    absorb_epilogue(sch, copy_out)
     sch.bind(fuse(sch, block), "blockIdx.x")
     sch.bind(fuse(sch, thread), "threadIdx.x")
     for stage in staged:

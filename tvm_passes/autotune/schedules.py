@@ -23,7 +23,7 @@ def load_tensor_intrinsics() -> None:
     importlib.import_module("tvm.s_tir.tensor_intrin")
 
 
-def replay(func: tirx.PrimFunc, trace: TraceJSON) -> Schedule:
+def replay(func: tirx.PrimFunc, trace: TraceJSON) -> Any:
     if any(instruction[0] == "Tensorize" for instruction in trace[0]):
         load_tensor_intrinsics()
     sch = Schedule(tvm.IRModule({"main": func}))

@@ -89,11 +89,11 @@ class Search:
             self._database.commit_tuning_record(record)
 
     def propose(self, count: int) -> list[TraceJSON]:
-        """Up to `count` schedules that have not been tried. None means that there are no more."""
+        """Up to `count` schedules that have not been tried, and none once there are no more."""
         while len(self._ready) < count and not self._exhausted:
             with _interrupts_deferred():
                 self._model.train()
-                candidates = self._context.generate_measure_candidates()
+                candidates: Any = self._context.generate_measure_candidates()
             self._exhausted = candidates is None
             for candidate in candidates or []:
                 if (key := tvm_ffi.structural_hash(candidate.sch.mod)) not in self._seen:

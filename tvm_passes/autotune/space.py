@@ -36,7 +36,7 @@ def sketches(func: tirx.PrimFunc, target: Target) -> list[Schedule]:
     """Each of our sketches that fits `func`, once."""
     found = {}
     for sketch in _CUDA if targets.is_cuda(target) else _CPU:
-        sch = Schedule(tvm.IRModule({"main": func}), error_render_level="none")
+        sch: Any = Schedule(tvm.IRModule({"main": func}), error_render_level="none")
         try:
             sketch(sch)
         except (NotApplicable, ScheduleError, tvm.error.InternalError):
@@ -53,9 +53,9 @@ def generator(func: tirx.PrimFunc, target: Target) -> ms.SpaceGenerator:
     Its rules and finishing steps read the extents of loops, so they are for constant shapes only.
     """
     kind: Any = target.kind.name
-    decisions = {_MutateChoice(): 1.0}
+    decisions: Any = {_MutateChoice(): 1.0}
     if shapes.variables(func):
-        verify = [ms.postproc.VerifyGPUCode()] if targets.is_cuda(target) else []
+        verify: Any = [ms.postproc.VerifyGPUCode()] if targets.is_cuda(target) else []
         return ms.space_generator.PostOrderApply(None, [], verify, decisions)
     mutators = {**ms.Mutator.create(kind), **decisions}
     if _has_narrow_products(func):
@@ -82,7 +82,7 @@ class _MutateChoice(ms.mutator.PyMutator):
     def _initialize_with_tune_context(self, context: ms.TuneContext) -> None:
         pass
 
-    def apply(self, trace: Trace, _: Any) -> Trace | None:
+    def apply(self, trace: Any, _: Any) -> Trace | None:
         choices = [
             inst
             for inst in trace.insts

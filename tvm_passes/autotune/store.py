@@ -61,7 +61,7 @@ class Entry:
     @functools.cached_property
     def task(self) -> Task:
         """The task as it was first stored. Traces name the blocks of this very function."""
-        func = tvm.ir.load_json(json.dumps(self.function))
+        func: Any = tvm.ir.load_json(json.dumps(self.function))
         return Task(self.name, func, {tuple(s["sizes"]): s["weight"] for s in self.samples})
 
     @functools.cached_property

@@ -45,7 +45,11 @@ def canonical(func: tirx.PrimFunc) -> tirx.PrimFunc:
     bare = _bare(func).with_attr("global_symbol", "main")
     if func.attrs.get("tirx.noalias", False):
         bare = bare.with_attr("tirx.noalias", True)
-    return tvm.ir.load_json(tvm.ir.save_json(bare))
+    return deep_copy(bare)
+
+
+def deep_copy(func: tvm.ir.BaseFunc) -> Any:
+    return tvm.ir.load_json(tvm.ir.save_json(func))
 
 
 def same_function(a: tirx.PrimFunc, b: tirx.PrimFunc) -> bool:

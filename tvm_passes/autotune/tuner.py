@@ -103,6 +103,8 @@ class _Run:
         return sum(len(self._records.trials(state.entry)) for state in self._states)
 
     def spend(self, show: Callable[[str, int], None]) -> None:
+        if self.spent < self._budget:
+            self._runner.slots()  # with no RPC server, stop before the first build
         for state in self._states:
             if self.spent < self._budget and self._records.untuned_score(state.entry) is None:
                 show(state.task.name, self.spent)

@@ -1,0 +1,24 @@
+import functools
+
+import pytest
+
+from tvm_passes.autotune import runners
+from tvm_passes.autotune.pool import Pool
+
+
+@pytest.fixture(scope="session", autouse=True)
+def warm_workers():
+    """Share workers between runs in this process: starting one takes longer than most tests."""
+    pools = []
+
+    @functools.cache
+    def shared(setup):
+        pools.append(pool := Pool(setup))
+        pool.close = lambda: None
+        return pool
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(runners, "Pool", shared)
+        yield
+    for pool in pools:
+        Pool.close(pool)
