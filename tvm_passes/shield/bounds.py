@@ -29,6 +29,12 @@ def _is_plain(loop: Stmt, facts: Facts) -> bool:
     )
 
 
+def _can_be_bound(e: Expr) -> bool:
+    """TVM fails on a binding that holds a float type which it has to emulate."""
+    types = map(ir.dtype_of, ir.subexpressions(e))
+    return not any(dtype.startswith(("bfloat16", "float8")) for dtype in types)
+
+
 class _Pinner(Mutator):
     def __init__(self, func: tirx.PrimFunc) -> None:
         self._func = func
@@ -45,10 +51,10 @@ class _Pinner(Mutator):
         shifted = type(s.min) is not prim.IntImm or s.min.value != 0
         bindings, bounds = [], []
         for name, bound, simplified in (("first", s.min, False), ("extent", s.extent, shifted)):
-            if type(bound) is not Var and facts.is_data(bound):
-                if simplified or self._changes(bound, s.body):
-                    bindings.append(tirx.Bind(Var(name, bound.ty), bound))
-                    bound = bindings[-1].var
+            computed = type(bound) is not Var and facts.is_data(bound) and _can_be_bound(bound)
+            if computed and (simplified or self._changes(bound, s.body)):
+                bindings.append(tirx.Bind(Var(name, bound.ty), bound))
+                bound = bindings[-1].var
             bounds.append(bound)
         return ir.seq([*bindings, with_parts(s, bounds, [s.body])]) if bindings else s
 

@@ -16,7 +16,7 @@ from tvm_passes.core.ir import Expr
 
 def _exact_log2(x: float) -> float | None:
     """A logarithm whose floor and ceiling are the same in any float type from float32 up."""
-    return math.log2(x) if 1 <= x <= 2**16 and x == int(x) or math.frexp(x)[0] == 0.5 else None
+    return math.log2(x) if (1 <= x <= 2**16 and x == int(x)) or math.frexp(x)[0] == 0.5 else None
 
 
 _FUNCTIONS: dict[str | None, Callable[[float], float | None]] = {

@@ -6,7 +6,7 @@ Nothing here selects: TVM's CUDA printer has no Select for most vector types.
 from collections.abc import Callable
 from typing import Any
 
-from tvm.ir import Call, Var, prim
+from tvm.ir import prim
 
 from tvm_passes.core import ir
 from tvm_passes.core.ir import Expr
@@ -32,14 +32,6 @@ def _unsigned(e: Expr) -> Expr:
 
 def _like(model: Expr, e: Expr) -> Expr:
     return ir.cast(ir.dtype_of(model), e)
-
-
-def _once(value: Expr, use: Callable[[Expr], Expr]) -> Expr:
-    """`use(value)`, where repeating `value` might repeat an effect or compound with nesting."""
-    if not any(type(e) in (Call, *ir.DIVISIONS, prim.Let) for e in ir.subexpressions(value)):
-        return use(value)
-    var = Var("once", value.ty)
-    return prim.Let(var, value, use(var))
 
 
 def wrapping_in_llvm(kind: Any, a: Expr, b: Expr) -> Expr:
@@ -76,12 +68,8 @@ def _is_nonzero(e: Expr) -> Expr:
 
 def nonzero(b: Expr) -> Expr:
     """`b`, or 1 in place of 0."""
-    one = ir.const_like(1, b)
-    if not _is_signed(b):
-        return prim.Max(b, one)
-    return _once(
-        b, lambda b: prim.BitwiseOr(b, prim.BitwiseXor(_like(b, _is_nonzero(_unsigned(b))), one))
-    )
+    word = _unsigned(b)
+    return _like(b, prim.Max(word, ir.const_like(1, word)))
 
 
 def division(kind: Any, a: Expr, b: Expr, wrapping: Wrapping) -> Expr:
@@ -89,55 +77,57 @@ def division(kind: Any, a: Expr, b: Expr, wrapping: Wrapping) -> Expr:
 
     For those two it divides by 1, which gives the right remainder, and then multiplies by b.
     """
-    zero, one = ir.const_like(0, b), ir.const_like(1, b)
-
-    def unsigned(b: Expr) -> Expr:
+    if not _is_signed(b):
         result = kind(a, nonzero(b))
         return result if kind is prim.Mod else prim.Mul(result, _is_nonzero(b))
+    one = ir.const_like(1, b)
+    successor = _unsigned(wrapping(prim.Add, b, one))  # 0 and 1 for the two, and more for the rest
+    at_least_two = prim.Max(successor, ir.const_like(2, successor))
+    result = kind(a, wrapping(prim.Sub, _like(b, at_least_two), one))
+    if kind is prim.Mod:
+        return result
+    at_most_two = prim.Min(successor, ir.const_like(2, successor))
+    return wrapping(prim.Mul, result, prim.Sub(_like(b, at_most_two), one))
 
-    def signed(b: Expr) -> Expr:
-        magnitude = prim.BitwiseXor(b, prim.RShift(b, ir.const_like(_bits(b) - 1, b)))
-        usual = prim.Min(magnitude, one)  # 0 for 0 and -1, or else 1
-        mask = prim.Sub(zero, usual)
-        result = kind(a, prim.BitwiseOr(prim.BitwiseAnd(b, mask), prim.BitwiseXor(usual, one)))
-        if kind is prim.Mod:
-            return result
-        return wrapping(
-            prim.Mul, result, prim.BitwiseOr(prim.BitwiseAnd(b, prim.Sub(usual, one)), usual)
-        )
 
-    return _once(b, signed if _is_signed(b) else unsigned)
+def floored(remainder: Expr, quotient: Expr | None) -> Expr:
+    """The floor quotient from the truncating pair, or the floor remainder. Nothing overflows."""
+    b = remainder.b
+    last = ir.const_like(_bits(b) - 1, b)
+    sign = prim.BitwiseOr(prim.RShift(b, last), ir.const_like(1, b))
+    too_high = prim.RShift(prim.Mul(remainder, sign), last)  # -1 if their signs differ, or else 0
+    if quotient is None:
+        return prim.Add(remainder, prim.BitwiseAnd(b, too_high))
+    return prim.Add(quotient, too_high)
 
 
 def shift(kind: Any, a: Expr, count: Expr, wrapping: Wrapping) -> Expr:
     """A shift that moves every bit out when the count is negative, or the width or more."""
-    last = _bits(a) - 1
+    word = _unsigned(count)
+    limited = _like(a, prim.Min(word, ir.const_like(_bits(a) - 1, word)))
+    moved = wrapping(kind, a, limited) if kind is prim.LShift else kind(a, limited)
     if kind is prim.RShift and _is_signed(a):
-        count = _unsigned(count)
-        return kind(a, _like(a, prim.Min(count, ir.const_like(last, count))))
-
-    def masked(count: Expr) -> Expr:
-        low = prim.BitwiseAnd(count, ir.const_like(last, count))
-        too_far = _like(a, _is_nonzero(_unsigned(prim.BitwiseXor(count, low))))
-        moved = wrapping(kind, a, low) if kind is prim.LShift else kind(a, low)
-        return prim.Mul(moved, prim.BitwiseXor(too_far, ir.const_like(1, a)))
-
-    return _once(count, masked)
+        return moved
+    too_far = _is_nonzero(prim.RShift(word, ir.const_like(_bits(a).bit_length() - 1, word)))
+    return prim.Mul(moved, prim.BitwiseXor(_like(a, too_far), ir.const_like(1, a)))
 
 
 def rounded_to_bf16(x: Expr) -> Expr:
-    """The float32 nearest to `x` that bfloat16 holds, with ties to even."""
-    dtype = ir.dtype_of(x)
-    word = ir.with_lanes("uint32", ir.lanes_of(dtype))
-    var = Var("unrounded", x.ty)
-    bits = ir.call("tirx.reinterpret", [var], word)
-    sign = prim.BitwiseAnd(bits, ir.const(0x80000000, word))
-    # Past the infinity lie the NaNs. Made one quiet NaN, they can round neither down nor over.
-    magnitude = prim.BitwiseXor(bits, sign)
-    infinity = ir.const(0x7F800000, word)
-    is_nan = _is_nonzero(prim.Sub(prim.Max(magnitude, infinity), infinity))
-    magnitude = prim.Add(prim.Min(magnitude, infinity), prim.Mul(is_nan, ir.const(0x400000, word)))
-    odd = prim.BitwiseAnd(prim.RShift(bits, ir.const(16, word)), ir.const(1, word))
-    raised = prim.Add(prim.Add(magnitude, odd), ir.const(0x7FFF, word))
-    result = prim.BitwiseOr(sign, prim.BitwiseAnd(raised, ir.const(0xFFFF0000, word)))
-    return prim.Let(var, x, ir.call("tirx.reinterpret", [result], dtype))
+    """The float32 nearest to `x` that bfloat16 holds, with ties to even.
+
+    It uses `x` once, so that a chain of roundings stays small. Added to 1.5 * 2^68, whose last
+    place is 2^16, the bits of x are rounded to a multiple of that and land at the sum's low end.
+    """
+    lanes = ir.lanes_of(ir.dtype_of(x))
+
+    def bits_of(e: Expr, element: str) -> Expr:
+        return ir.call("tirx.reinterpret", [e], ir.with_lanes(element, lanes))
+
+    # These two limits keep a NaN from rounding up into the sign.
+    word = bits_of(x, "uint32")
+    word = _as("int32", prim.Min(word, ir.const_like(0xFFFF0000, word)))
+    word = prim.Min(word, ir.const_like(0x7FFF0000, word))
+    big: Expr = prim.FloatImm("float64", 1.5 * 2.0**68)
+    big = big if lanes == 1 else prim.Broadcast(big, ir.const(lanes, "int32"))
+    high = _as("uint32", bits_of(prim.Add(_as("float64", word), big), "uint64"))
+    return bits_of(prim.LShift(high, ir.const_like(16, high)), "float32")

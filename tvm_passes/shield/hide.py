@@ -27,6 +27,7 @@ from tvm_passes.shield.memory import Memory, written_by
 
 _ADDRESS_TYPES = ("int32", "int64")
 _INT32_MAX = 2**31 - 1
+_SMALLER_THAN_A_SIZE = 2**24  # a bound that no expression of symbolic sizes is likely to have
 _LOGIC = (prim.And, prim.Or, prim.Not)
 _SHIFTS = (prim.LShift, prim.RShift)
 _HINTS = (ir.LIKELY, "tirx.tvm_thread_invariant")  # other passes look for these around a condition
@@ -42,6 +43,7 @@ class _Hider(Mutator):
         self._tags = itertools.count(1)
         # For one statement only: after a store, the same node must not look the same.
         self._done: dict[tuple[int, Facts, bool], tuple[Expr, Expr]] = {}
+        self._vectorized = False
         self._speculative = False  # whether this code also runs where its value is not wanted
 
     # Statements
@@ -58,7 +60,10 @@ class _Hider(Mutator):
         old_exprs, old_stmts = ir.parts(s)
         exprs = self._expressions_of(s, list(old_exprs), facts)
         scopes = self.scopes(s, list(old_exprs), facts)
+        outer = self._vectorized
+        self._vectorized |= type(s) is tirx.For and s.kind == tirx.ForKind.VECTORIZED
         stmts = [self.stmt(b, scopes[min(k, len(scopes) - 1)]) for k, b in enumerate(old_stmts)]
+        self._vectorized = outer
         if ir.all_same(old_exprs, exprs) and ir.all_same(old_stmts, stmts):
             return s
         return with_parts(s, exprs, stmts)
@@ -116,9 +121,14 @@ class _Hider(Mutator):
         if kind in ir.BINARY or kind in (prim.Cast, prim.BitwiseNot, prim.Ramp):
             if facts.is_data(e):
                 return self._operation(e, facts)
-            if self._speculative and kind in ir.DIVISIONS and not self._in_range(e, facts):
-                return self._operation(e, facts)  # as data, so that 0 does no harm
+            if (kind in ir.DIVISIONS or kind in _SHIFTS) and self._may_go_wrong(e, facts):
+                return self._operation(e, facts)
+            if kind in (prim.Div, prim.Mod) and self._in_vector(e) and not facts.nonneg(e.a):
+                return self._operation(e, facts)  # TVM divides a ramp as if it never changed sign
         return self.inside_expr(e, facts)
+
+    def _in_vector(self, e: Expr) -> bool:
+        return self._vectorized or ir.lanes_of(ir.dtype_of(e)) != 1
 
     def _float_constant(self, e: Expr, facts: Facts) -> Expr:
         if facts.target_kind == "cuda" and (literal := intrinsics.literal(e)) is not e:
@@ -157,7 +167,7 @@ class _Hider(Mutator):
     def _condition(self, e: Expr, facts: Facts) -> Expr:
         """Boolean algebra is sound, and the conditions on indices stay in view."""
         if ir.op_name(e) in _HINTS:
-            return _rebuilt(e, e.args, [self._condition(e.args[0], facts)])
+            return _rebuilt(e, ir.children(e), [self._condition(e.args[0], facts)])
         if type(e) in _LOGIC or not facts.is_data(e):
             return self.expr(e, facts)
         return self._operand(e, facts)
@@ -202,9 +212,9 @@ class _Hider(Mutator):
         if facts.is_data(e):
             return self._keep(hidden)
         tag = -next(self._tags)
-        if ir.dtype_of(e) == "int64" and type(e) is not prim.IntImm:
-            if max(map(abs, facts.bounds(e))) <= _INT32_MAX:  # so that TVM still narrows its loops
-                return prim.Cast("int64", ir.keep(prim.Cast("int32", hidden), tag))
+        is_wide = ir.dtype_of(e) == "int64" and type(e) is not prim.IntImm
+        if is_wide and max(map(abs, facts.bounds(e))) <= _INT32_MAX:  # TVM may still narrow it
+            return prim.Cast("int64", ir.keep(prim.Cast("int32", hidden), tag))
         return ir.keep(hidden, tag)
 
     def _keep(self, e: Expr) -> Expr:
@@ -221,6 +231,18 @@ class _Hider(Mutator):
         if kind in ir.DIVISIONS:
             return facts.positive(b) and facts.bounds(b)[1] < 2**63
         return facts.nonneg(b) and facts.less(b, e.ty.dtype.bits)
+
+    def _may_go_wrong(self, e: Expr, facts: Facts) -> bool:
+        """Whether an index division or shift that is undefined might do harm though it is unused.
+
+        It would trap where it runs regardless, or abort the build once TVM has unrolled a loop.
+        """
+        b = e.b
+        if type(b) is prim.IntImm and 0 < b.value < (32 if type(e) in _SHIFTS else 2**63):
+            return False
+        if self._in_range(e, facts):
+            return False
+        return self._speculative or max(map(abs, facts.bounds(b))) < _SMALLER_THAN_A_SIZE
 
     # Addresses
 
@@ -320,7 +342,7 @@ def _with_indices_last(e: Expr, facts: Facts) -> Expr | None:
 
 
 def _may_outgrow_int32(buffer: Expr, unknown: bool) -> bool:
-    """Whether TVM would flatten in int32 offsets that do not fit. If it cannot be told, `unknown`."""
+    """Whether TVM would compute offsets in an int32 too small for them. If in doubt, `unknown`."""
     ty = buffer.ty
     shape = list(ty.shape)
     if not shape or ir.dtype_of(shape[0]) != "int32" or ty.storage_scope != "global":

@@ -27,20 +27,20 @@ Mutate = Any  # tvm_ffi's StructuralMutator
 def legalize_data(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
     if facts.target_kind != "cuda" and marks.HIDDEN not in func.attrs:
         return func  # the host code of a target that builds as stock
-    body = _Legalizer(facts.target_kind).run(func.body)
+    body = _Legalizer(facts).run(func.body)
     return func if body.same_as(func.body) else func.with_body(body)
 
 
 class _Legalizer:
-    def __init__(self, target_kind: str | None) -> None:
-        self._llvm = target_kind == "llvm"
+    def __init__(self, facts: Facts) -> None:
+        self._facts, self._llvm = facts, facts.target_kind == "llvm"
         self._wrapping = exact.wrapping_in_llvm if self._llvm else exact.wrapping_in_c
         self._done: dict[int, tuple[Expr, Expr]] = {}  # holds each node, to keep its handle
 
     def run(self, body: ir.Stmt) -> ir.Stmt:
         visits: list[tuple[Any, Any]] = [(Call, self._call), ((prim.Div, prim.Mod), self._division)]
         if self._llvm:
-            visits.append((prim.NE, self._not_equal))
+            visits += [(prim.NE, self._not_equal), (prim.Let, self._let)]
         else:
             visits.append(((prim.Cast, prim.Select), self._lane_by_lane))
         callbacks = [(kinds, self._memoised(visit)) for kinds, visit in visits]
@@ -61,7 +61,7 @@ class _Legalizer:
             inner = e.args[0]
             wraps = ir.is_integer(ir.dtype_of(inner)) and not marks.holds_index(e)
             value = self._integer(inner, mutator) if wraps else mutator.mutate(inner)
-            return ir.call(_LLVM_IDENTITY, [value], ir.dtype_of(value)) if self._llvm else value
+            return self._opaque(value)
         if name == marks.ROUND_BF16:
             value = mutator.mutate(e.args[0])
             widened = ir.dtype_of(value).startswith("float32")
@@ -69,6 +69,9 @@ class _Legalizer:
         if name == "tirx.call_pure_extern" and not self._llvm:
             return self._lane_by_lane(e, mutator)
         return mutator.default_mutate(e)
+
+    def _opaque(self, e: Expr) -> Expr:
+        return ir.call(_LLVM_IDENTITY, [e], ir.dtype_of(e)) if self._llvm else e
 
     def _integer(self, e: Expr, mutator: Mutate) -> Expr:
         """One data operation, with whatever TVM has expanded it into."""
@@ -78,7 +81,7 @@ class _Legalizer:
         if kind is prim.LShift or kind is prim.RShift:
             a, count = mutator.mutate(e.a), mutator.mutate(e.b)
             if marks.is_kept(e.b):
-                return exact.shift(kind, a, count, self._wrapping)
+                return self._once(count, lambda c: exact.shift(kind, a, c, self._wrapping))
             return self._wrapping(kind, a, count) if kind is prim.LShift else kind(a, count)
         if kind is prim.BitwiseNot and not self._llvm:
             return exact.complement_in_c(mutator.mutate(e.a))
@@ -89,7 +92,7 @@ class _Legalizer:
             return self._wrapping(prim.Add, base, steps)
         if kind is prim.Broadcast:
             return prim.Broadcast(self._integer(e.value, mutator), e.lanes)
-        if kind is prim.Let:
+        if kind is prim.Let and not self._llvm:
             return prim.Let(e.var, mutator.mutate(e.value), self._integer(e.body, mutator))
         if kind is prim.Select and ir.lanes_of(ir.dtype_of(e)) != 1:  # both arms run
             arms = (self._integer(arm, mutator) for arm in (e.true_value, e.false_value))
@@ -101,9 +104,20 @@ class _Legalizer:
             return mutator.default_mutate(e)
         a, b = mutator.mutate(e.a), mutator.mutate(e.b)
         if marks.is_kept(e.b):
-            return exact.division(type(e), a, b, self._wrapping)
+            return self._once(b, lambda b: exact.division(type(e), a, b, self._wrapping))
         # TVM's common-subexpression pass moves an index division above the test that guards it.
-        return type(e)(a, exact.nonzero(b))
+        return type(e)(a, exact.nonzero(self._opaque(b)))
+
+    def _let(self, e: Expr, mutator: Mutate) -> Expr:
+        plain = _without_bindings(e)
+        return mutator.default_mutate(e) if plain is None else mutator.mutate(plain)
+
+    def _once(self, value: Expr, use: Callable[[Expr], Expr]) -> Expr:
+        """`use(value)`, which may repeat it."""
+        if self._facts.is_pure(value):
+            return use(value)
+        var = Var("once", value.ty)
+        return prim.Let(var, value, use(var))
 
     def _not_equal(self, e: Expr, mutator: Mutate) -> Expr:
         """TVM gives LLVM an ordered `!=`, which is false for NaN."""
@@ -118,7 +132,22 @@ class _Legalizer:
         """TVM's CUDA printer reuses an earlier vector operand of the same text, across stores."""
         if self._llvm:
             return e
-        return ir.with_children(e, [_named(x) if _loads(x) else x for x in ir.children(e)])
+        return ir.with_children(e, [_named(x) if _needs_name(x) else x for x in ir.children(e)])
+
+
+def _without_bindings(e: Expr) -> Expr | None:
+    """If `e` is TVM's expansion of a floor division or remainder, another that binds nothing.
+
+    The LLVM back end substitutes bindings into one another and simplifies the result, which takes
+    minutes for a few nested divisions.
+    """
+    if e.var.name != "rmod" or type(e.value) is not prim.Mod:
+        return None
+    quotient = type(e.body) is prim.Let and type(e.body.value) is prim.Div
+    select = e.body.body if quotient else e.body
+    if type(select) is not prim.Select or type(select.condition) is not prim.Or:
+        return None
+    return exact.floored(e.value, e.body.value if quotient else None)
 
 
 def _constant(e: Expr) -> int | None:
@@ -127,11 +156,14 @@ def _constant(e: Expr) -> int | None:
     return e.value if type(e) is prim.IntImm else None
 
 
-def _loads(e: Expr) -> bool:
-    """Whether the text that TVM prints for `e` may hold a load. Vector operators print a name."""
-    if type(e) in ir.BINARY or type(e) in (prim.Cast, prim.Select, prim.Let):
-        if ir.lanes_of(ir.dtype_of(e)) != 1:
-            return False
+def _needs_name(e: Expr) -> bool:
+    """Whether TVM would print a load, or a condition, to which it would give the wrong type."""
+    dtype = ir.dtype_of(e)
+    if ir.lanes_of(dtype) != 1:
+        if type(e) in ir.BINARY or type(e) in (Var, prim.Cast, prim.Select, prim.Let):
+            return False  # these print as a name
+        if dtype.startswith("bool"):
+            return True
     return any(type(part) is TensorLoad for part in ir.subexpressions(e))
 
 

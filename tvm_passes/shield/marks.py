@@ -24,5 +24,7 @@ def holds_index(keep: Expr) -> bool:
 
 
 def is_kept(e: Expr) -> bool:
-    """Whether `e` is a `keep` call, or one that the vectoriser has broadcast."""
-    return ir.op_name(e.value if type(e) is prim.Broadcast else e) == ir.KEEP
+    """Whether `e` is a `keep` call, perhaps widened or broadcast."""
+    while type(e) is prim.Broadcast or type(e) is prim.Cast:
+        e = e.value
+    return ir.op_name(e) == ir.KEEP

@@ -1,0 +1,150 @@
+"""Integer data wraps and never traps."""
+
+import numpy as np
+import pytest
+import tvm
+from tvm import tirx
+from tvm.tirx import Cast, Select
+
+from tests.fuzz.scalars import INTEGERS
+from tests.shield.programs import (
+    all_pairs,
+    array,
+    assert_same,
+    buffers_like,
+    check,
+    constant,
+    edges,
+    if_then_else,
+    kernel,
+)
+
+UNOPTIMISED = tvm.target.Target({"kind": "llvm", "opt-level": 0})
+
+
+def algebra(x, y):
+    """Written once for TIR and NumPy. Algebra would simplify each, and C would widen some."""
+    return x + y > x, x - y < x, x * y // y, x * y % y, (x + y) // y, x // x, x * y > x, ~x > y
+
+
+def divisions(x, y):
+    return x // y, x % y, x << y, x >> y
+
+
+@pytest.mark.parametrize("dtype", INTEGERS)
+def test_arithmetic_gives_numpys_values(device, dtype):
+    def both(x, y):
+        return algebra(x, y) + divisions(x, y)
+
+    check(device, all_pairs(edges(dtype)), both, both)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint16", "int32", "uint64"])
+def test_vectors_give_numpys_values(device, dtype):
+    def both(x, y):
+        return (*divisions(x, y), x * y // y, ~x)
+
+    check(device, all_pairs(edges(dtype)), both, both, lanes=4)
+
+
+@pytest.mark.parametrize("dtype", ["int32", "uint64"])
+def test_unoptimised_llvm_agrees(llvm, dtype):
+    check(llvm, all_pairs(edges(dtype)), algebra, algebra, target=UNOPTIMISED)
+
+
+def test_truncating_division_by_zero_and_minus_one(device):
+    x, y = array("int32", -(2**31), 7, -7, -7), array("int32", -1, 0, 2, -1)
+    expected = array("int32", -(2**31), 0, -3, 7), array("int32", 0, 0, -1, 0)
+    check(device, [x, y], lambda a, b: (tirx.Div(a, b), tirx.Mod(a, b)), lambda *_: expected)
+
+
+@pytest.mark.parametrize("dtype", ["int16", "int32", "int64"])
+def test_constant_divisors(device, dtype):
+    divisors = [0, -1, 1, 7, 8, -3]
+
+    def formulas(x):
+        return [f(x, constant(d, x)) for d in divisors for f in (tirx.FloorDiv, tirx.FloorMod)]
+
+    def reference(x):
+        return [f(x, x.dtype.type(d)) for d in divisors for f in (np.floor_divide, np.mod)]
+
+    check(device, [edges(dtype)], formulas, reference)
+
+
+def test_bounds_of_a_wrapped_value_are_its_types(device):
+    def formulas(x):
+        return Cast("int32", x + constant(200, x)) < 200, Cast("int32", Cast("int8", x)) // 200
+
+    def reference(x):
+        return (x + np.uint8(200)).astype("int32") < 200, x.astype("int8").astype("int32") // 200
+
+    check(device, [edges("uint8")], formulas, reference)
+
+
+def test_booleans_compare(device):
+    def reference(a, b):
+        return a == b, a != b
+
+    check(
+        device,
+        all_pairs(array("bool", 0, 1)),
+        lambda a, b: (tirx.EQ(a, b), tirx.NE(a, b)),
+        reference,
+    )
+
+
+def test_scalar_arguments_and_their_bindings_are_data(device):
+    x, y, product = (tirx.Var(name, "int32") for name in ("x", "y", "product"))
+    (out,) = buffers_like([array("int32", 0)])
+
+    def body(i):
+        return tirx.SeqStmt([tirx.Bind(product, x * y), tirx.BufferStore(out, product % y, [i])])
+
+    program = device.build(kernel(device, [x, y, out], body))
+    for a, b in ((70001, 50021), (5, 0)):
+        with np.errstate(all="ignore"):
+            expected = array("int32", a) * np.int32(b) % np.int32(b)
+        assert_same(program(a, b, array("int32", 9)).args[2:], [expected])
+
+
+@pytest.mark.parametrize("lanes", [1, 4])
+def test_an_index_division_that_is_not_selected_does_not_trap(device, lanes):
+    n = tirx.Var("n", "int32")
+    sized, out = tirx.decl_buffer((n,), "int32", "sized"), tirx.decl_buffer((4,), "int32", "out")
+
+    def body(i):
+        return tirx.BufferStore(out, Select(i > 0, 12 // i, -1) + Select(n > 0, i % n, 0), [i])
+
+    result = device.run(
+        kernel(device, [sized, out], body, 4, lanes), array("int32"), np.zeros(4, "int32")
+    )
+    assert result.args[1].tolist() == [-1, 12, 6, 4]
+
+
+def test_a_guarded_index_division_stays_harmless_when_it_is_hoisted(device):
+    n = tirx.Var("n", "int32")
+    sized, out = tirx.decl_buffer((n,), "int32", "sized"), tirx.decl_buffer((2, 4), "int32", "out")
+
+    def body(i):
+        rows = [
+            tirx.BufferStore(out, if_then_else(n > k + i, 100 // (n * (i + 1)), i), [k, i])
+            for k in range(2)
+        ]
+        return tirx.SeqStmt(rows)
+
+    func = kernel(device, [sized, out], body, 4)
+    program = device.build(func, target=UNOPTIMISED if device.name == "llvm" else None)
+    assert program(array("int32"), np.zeros((2, 4), "int32")).args[1].tolist() == [[0, 1, 2, 3]] * 2
+
+
+def test_a_reduction_across_threads_wraps(cuda):
+    data = tvm.te.placeholder((32,), "int32")
+    k = tvm.te.reduce_axis((0, 32))
+    total = tvm.te.compute((1,), lambda _: tvm.te.sum(data[k], axis=k), "total")
+    schedule = tvm.s_tir.Schedule(tvm.te.create_prim_func([data, total]))
+    outer, inner = schedule.get_loops("total")
+    schedule.bind(outer, "blockIdx.x")
+    schedule.bind(inner, "threadIdx.x")
+    values = np.full(32, 2**31 - 3, "int32")
+    result = cuda.run(schedule.mod, values, array("int32", 0))
+    assert result.args[1][0] == values.sum(dtype="int32")
