@@ -31,15 +31,20 @@ class Intrinsic:
         return ir.op_name(e) == self.name
 
 
-def _define(name: str, lower: Callable[[Expr], Expr]) -> Intrinsic:
+Lowering = Callable[[Expr], Expr]
+
+
+def _define(name: str, lower: Lowering, on_llvm: Lowering | None = None) -> Intrinsic:
     full_name = f"tvm_passes.{name}"
     ir.register_pure_op(full_name)
     register_intrin_lowering(full_name, "cuda", f=functools.partial(cuda.lower, name))
     register_intrin_lowering(full_name, "default", f=lower)
+    if on_llvm is not None:
+        register_intrin_lowering(full_name, "llvm", f=on_llvm)
     return Intrinsic(full_name)
 
 
-saturate = _define("saturate", portable.saturate)
+saturate = _define("saturate", portable.saturate, portable.llvm_saturate)
 """(x): a float as an integer, rounded toward zero and clamped to the type; NaN gives 0."""
 
 clamp_finite = _define("clamp_finite", portable.clamp_finite)
@@ -53,9 +58,8 @@ maximum_nan = _define("maximum_nan", portable.extremum(larger=True, keep_nan=Tru
 minimum_nan = _define("minimum_nan", portable.extremum(larger=False, keep_nan=True))
 """(x, c): the same, but if x is NaN, NaN. They need sm_80."""
 
-multiply = _define("multiply", portable.multiply)
+multiply = _define("multiply", portable.multiply, portable.llvm_multiply)
 """(a, b): a product that is never contracted into an FMA, and keeps subnormals."""
-register_intrin_lowering(multiply.name, "llvm", f=portable.fenced_multiply)
 
 scale = _define("scale", portable.scale)
 """(x, r): a 16-bit float times a float32, computed in float32 and rounded back."""
@@ -74,6 +78,9 @@ divide = _define("divide", portable.divide)
 
 divide_shared = _define("divide_shared", portable.divide)
 """The same value, with more of the work depending on b alone."""
+
+POWERS = {n: _define(f"power{n}", portable.power(n), portable.llvm_power(n)) for n in (2, 3, 4)}
+"""(x): x to the n, by products in float32 or wider."""
 
 ceil_power_of_two = _define("ceil_power_of_two", portable.ceil_power_of_two)
 """(x): the least power of two that is not below x; 0 for a zero, and NaN below that."""

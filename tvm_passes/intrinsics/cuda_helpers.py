@@ -142,21 +142,8 @@ for _name, _call in [
 
 # Division
 
-# The hardware's reciprocal is within 1 ulp, and exact for a power of two. The model is the
-# correctly rounded one; the exhaustive check defines the macro to move it.
-_instruction(
-    "rcp",
-    "rcp.approx.ftz.f32",
-    "x",
-    """
-    float r = 1.0f / x;
-    #ifdef TVM_PASSES_RECIPROCAL_ERROR
-    bool inexact = r == r && (@bits32(x) & 0x7fffff);
-    if (inexact) r = @from_bits32(@bits32(r) + TVM_PASSES_RECIPROCAL_ERROR);
-    #endif
-    return r;
-    """,
-)
+# The hardware's reciprocal is within 1 ulp of this model, and exact for a power of two.
+_instruction("rcp", "rcp.approx.ftz.f32", "x", "return 1.0f / x;")
 # As a C conditional this takes two instructions more.
 _define(
     "float",
@@ -239,7 +226,19 @@ HELPERS["divide_by_constant_float32"] = (
     + HELPERS["divide_by_constant_float32"]
 )
 
-# Powers of two
+# Powers
+
+for _n, _product in [(2, "x * x"), (3, "x * x * x"), (4, "(x * x) * (x * x)")]:
+    for _dtype in ("float32", "float64"):
+        _c = C_TYPES[_dtype]
+        _define(_c, f"power{_n}_{_dtype}", f"{_c} x", f"return {_product};")
+    for _dtype, _stem in [("float16", "half"), ("bfloat16", "bfloat16")]:
+        _c = C_TYPES[_dtype]
+        _body = f"return __float2{_stem}_rn(@power{_n}_float32(__{_stem}2float(x)));"
+        if _n == 2:  # the float32 product is exact, so one rounding gives the same
+            _body = "return __hmul_rn(x, x);"
+            _define(f"{_c}2", f"power2_{_dtype}x2", f"{_c}2 x", "return __hmul2_rn(x, x);")
+        _define(_c, f"power{_n}_{_dtype}", f"{_c} x", _body)
 
 # From 1 up, any fraction bit carries into the exponent. Below 1, x * 2^24 less the truncated
 # x * (2^24 - 1) is the answer, subnormals included; for a negative x it has the sign bit, and the

@@ -53,6 +53,18 @@ def saturate(call: Expr) -> Expr:
     return _let(_widened(call.args[0]), body)
 
 
+def llvm_saturate(call: Expr) -> Expr:
+    """LLVM's own conversion does not vectorise well, so it serves only where casts are nested.
+
+    There TVM would inline one Let into the next, in exponential time.
+    """
+    x = call.args[0]
+    if not any(ir.op_name(e) == ir.op_name(call) for e in ir.subexpressions(x)):
+        return saturate(call)
+    name = "llvm.fptoui.sat" if _element(call).startswith("u") else "llvm.fptosi.sat"
+    return tirx.call_llvm_pure_intrin(call.ty.dtype, name, _widened(x))
+
+
 def clamp_finite(call: Expr) -> Expr:
     limit = call.args[1]
 
@@ -86,7 +98,7 @@ def multiply(call: Expr) -> Expr:
     return Mul(*call.args)
 
 
-def fenced_multiply(call: Expr) -> Expr:
+def llvm_multiply(call: Expr) -> Expr:
     """LLVM's back end contracts any product that it can see. It has no fence for float16."""
     product = Mul(*map(_widened, call.args))
     fenced = tirx.call_llvm_pure_intrin(product.ty.dtype, "llvm.arithmetic.fence", product)
@@ -109,6 +121,26 @@ def reciprocal(call: Expr) -> Expr:
 
 def divide(call: Expr) -> Expr:
     return tirx.Div(call.args[0], call.args[1])
+
+
+def product(x: Expr, n: int) -> Expr:
+    """x to the power 2, 3 or 4."""
+    square = Mul(x, x)
+    return square if n == 2 else Mul(square, x if n == 3 else square)
+
+
+def power(n: int) -> Callable[[Expr], Expr]:
+    return lambda call: _as(_element(call), _let(_widened(call.args[0]), lambda x: product(x, n)))
+
+
+def llvm_power(n: int) -> Callable[[Expr], Expr]:
+    """LLVM expands a constant exponent into the same products."""
+
+    def lower(call: Expr) -> Expr:
+        x, exponent = _widened(call.args[0]), ir.const(n, "int32")
+        return _as(_element(call), tirx.call_llvm_pure_intrin(x.ty.dtype, "llvm.powi", x, exponent))
+
+    return lower
 
 
 def ceil_power_of_two(call: Expr) -> Expr:

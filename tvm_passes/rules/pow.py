@@ -1,9 +1,7 @@
 """Powers that need no logarithm."""
 
-from collections.abc import Callable
-
-from tvm.ir import Call, Var
-from tvm.ir.prim import Cast, Let, Mul
+from tvm.ir import Call
+from tvm.ir.prim import Mul
 
 from tvm_passes import intrinsics
 from tvm_passes.core import ir
@@ -36,19 +34,8 @@ def next_power_of_two(e: Expr, facts: Facts) -> Expr | None:
     return None if x is None else intrinsics.ceil_power_of_two(x)
 
 
-def _product(x: Expr, n: float) -> Expr:
-    square = Mul(x, x)
-    return square if n == 2 else Mul(square, x if n == 3 else square)
-
-
-def _shared(x: Expr, use: Callable[[Expr], Expr]) -> Expr:
-    """`use(x)`, with a name for x if it holds a power: nested ones would grow exponentially."""
-    pairs = (ir.children(e) for e in ir.subexpressions(x))
-    nested = any(len(pair) == 2 and pair[0].same_as(pair[1]) for pair in pairs)
-    if not nested or element(x) == "bfloat16":  # TVM cannot widen a Let of that type
-        return use(x)
-    name = Var("base", x.ty)
-    return Let(name, x, use(name))
+def _holds_a_power(x: Expr) -> bool:
+    return any(type(e) is Mul and e.a.same_as(e.b) for e in ir.subexpressions(x))
 
 
 @rule(Call, once=True)
@@ -61,12 +48,10 @@ def small_power(e: Expr, facts: Facts) -> Expr | None:
         return None
     if n < 2:
         return x if n else constants.build(1, ir.dtype_of(e), for_cuda=False)
-    if element(e) not in HALVES:
-        return _shared(x, lambda x: _product(x, n))
-    if n == 2:  # exact in float32, so one rounding gives the same
-        return _shared(x, lambda x: intrinsics.multiply(x, x))
-    wide = Cast(constants.retyped(x, "float32"), x)
-    return Cast(e.ty, _shared(wide, lambda x: _product(x, n)))
+    # Written out, nested powers would grow exponentially: TVM's llvm back end inlines even a Let.
+    if element(e) in HALVES or _holds_a_power(x):
+        return intrinsics.POWERS[int(n)](x)
+    return intrinsics.portable.product(x, int(n))
 
 
 RULES = (next_power_of_two, small_power)
