@@ -31,6 +31,19 @@ def test_report_shows_the_divisions_that_are_left(cli, transpose, write):
     assert re.search(r"transpose: \(blockIdx.x \* 1024 \+ threadIdx.x\) / .*rows", run.out)
 
 
+def test_report_finds_scalars_that_a_function_accepts(cli, write):
+    script = """
+@T.prim_func(s_tir=True)
+def main(A: T.Buffer((4,), "int32"), mode: T.int32):
+    assert mode == 0, "no such mode"
+    for i in T.thread_binding(4, thread="threadIdx.x"):
+        A[i] = mode
+"""
+    file = write("mode.py", script)
+    assert cli("report", file, "--json").json["functions"][0]["sizes"] == {"mode": 0}
+    cli("report", file, "--shape", "mode=2").refused("--shape mode=2", "no such mode")
+
+
 def test_report_takes_a_model(cli, model):
     report = cli("report", model, "--shape", "n=5", "--json").json
     assert [row["sizes"] for row in report["functions"]] == [{"n": 5}]

@@ -54,7 +54,7 @@ def bench(
         inputs.check_known(given, functions.values())
     for name in common.progress(list(functions), "Timing"):
         with explained(f"{file}: {name}"):
-            sizes = inputs.complete(functions[name], given, [common.DEFAULT_SIZE])
+            sizes = inputs.complete(functions[name], given, [inputs.DEFAULT_SIZE])
             args = inputs.generate(functions[name], sizes)
             part = mod if modules.is_model(mod) else modules.only(mod, [name])
             checker = Checker(runner, part, name, options)

@@ -24,7 +24,6 @@ from tvm_passes.measure.toolchain import ToolMissing
 from tvm_passes.options import Options
 
 T = TypeVar("T")
-DEFAULT_SIZE = 64
 
 
 class _Console(Console):

@@ -45,7 +45,7 @@ def demo(
         actual = program(*args, function=name).args[-1]
         if found := compare.differences([expected], [actual], ulps):
             wrong[name] = str(found[0])
-    rows = count(mod, sizes, target, options)
+    rows = count(mod, kernels, _SIZES | given, target, options)
 
     gpu = toolchain.gpu() if runner.name == "gpu" else None
     if json:

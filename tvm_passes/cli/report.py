@@ -27,16 +27,15 @@ def report(
     Needs no GPU. Only the kernels that a call launches count. A size that is not given is 64.
     """
     given, options = common.parse_shapes(shape), common.load_options(config)
-    target, mod = toolchain.cuda_target(arch), loading.load(file)
+    target, loaded = toolchain.cuda_target(arch), loading.load(file)
     with explained(str(file)):
-        mod = modules.tir_functions(mod, target)
+        mod = modules.tir_functions(loaded, target)
         functions = modules.chosen(modules.entries(mod), function)
         if not functions:
             raise ValueError("it has no kernels")
-        inputs.check_known(given, functions.values())
-        defaults = [common.DEFAULT_SIZE]
-        sizes = {name: inputs.complete(func, given, defaults) for name, func in functions.items()}
-        rows = counting.report(modules.only(mod, functions), sizes, target, options)
+        callers = modules.entries(loaded).values() if modules.is_model(loaded) else ()
+        inputs.check_known(given, [*functions.values(), *callers])
+        rows = counting.report(modules.only(mod, functions), functions, given, target, options)
     if json:
         common.emit_json(as_json(rows, str(target.attrs["arch"])))
     else:

@@ -160,10 +160,12 @@ def _with_saturating_casts(mod: tvm.IRModule) -> tvm.IRModule:
             return cast
         lanes = ir.lanes_of(dtype)
         x = ir.cast(ir.with_lanes("float64", lanes), cast.value)
-        result = tirx.Cast(dtype, x)
+        result: ir.Expr = tirx.Cast(dtype, x)
         for limit, beyond in zip(ir.range_of(dtype), (tirx.LE, tirx.GE), strict=True):
             bound = tirx.const(float(limit), "float64")
-            reached = beyond(x, bound if lanes == 1 else tirx.Broadcast(bound, lanes))
+            reached = beyond(
+                x, bound if lanes == 1 else tirx.Broadcast(bound, ir.const(lanes, "int32"))
+            )
             result = tirx.Select(reached, ir.const(limit, dtype), result)
         return tirx.Select(tirx.isnan(x), ir.const(0, dtype), result)
 

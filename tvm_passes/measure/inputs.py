@@ -3,6 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import ml_dtypes
@@ -15,8 +16,9 @@ from tvm_passes.core import ir
 from tvm_passes.measure.tensors import Sparse
 from tvm_passes.options import check_names
 
-Function = tirx.PrimFunc | relax.Function
+Function = Any  # a PrimFunc or a Relax function, whose common base declares no parameters
 Sizes = Mapping[str, int | float]
+DEFAULT_SIZE = 64
 
 
 def _layout(param: Any) -> tuple[list[Any], str | None] | None:
@@ -36,7 +38,7 @@ def _extents(func: Function) -> list[Any]:
     return [extent for shape, _ in filter(None, map(_layout, func.params)) for extent in shape]
 
 
-def shape_variables(func: Function) -> list[tvm.ir.Var]:
+def shape_variables(func: Function) -> list[ir.Expr]:
     """The variables in the shapes of a function's parameters, in order of first use."""
     found: dict[tvm.ir.Var, None] = {}
     for extent in _extents(func):
@@ -53,13 +55,14 @@ def variables(func: Function) -> dict[str, str]:
 def evaluate(expression: Any, sizes: Sizes) -> int:
     """The value of an integer expression of named sizes."""
 
-    def value(var: tvm.ir.Var) -> Any:
+    def value(var: ir.Expr) -> Any:
         if var.name not in sizes:
             raise ValueError(f"no value for the size '{var.name}'")
         return tirx.const(int(sizes[var.name]), str(var.ty.dtype))
 
     known = tvm_ffi.structural_map(expression, (tvm.ir.Var, value))
-    return int(tvm.sym.Analyzer().simplify(known))
+    constant: ir.Expr = tvm.sym.Analyzer().simplify(known)
+    return int(constant)
 
 
 def placeholders(func: Function, sizes: Sizes) -> list[Any]:
@@ -95,14 +98,16 @@ def generate(func: Function, sizes: Sizes, seed: int = 0) -> list[Any]:
     ]
 
 
-def complete(func: Function, given: Sizes, defaults: Sequence[int]) -> dict[str, int | float]:
+def complete(
+    func: Function, given: Sizes, defaults: Sequence[int], scalar: int = 1
+) -> dict[str, int | float]:
     """A value for each of `variables(func)`.
 
-    Sizes that are not given take `defaults` in turn, and other scalars are 1. Where that makes a
-    shape negative, those sizes are doubled until it is not.
+    Sizes that are not given take `defaults` in turn, and other parameters `scalar`. Where that
+    makes a shape negative, those sizes are doubled until it is not.
     """
     names = [var.name for var in shape_variables(func) if var.name not in given]
-    known = {name: given.get(name, 1) for name in variables(func)}
+    known = {name: given.get(name, scalar) for name in variables(func)}
     for name, dtype in variables(func).items():
         if "float" not in dtype:
             lowest, highest = ir.range_of(dtype)
@@ -117,7 +122,10 @@ def complete(func: Function, given: Sizes, defaults: Sequence[int]) -> dict[str,
 
 def check_known(given: Sizes, functions: Iterable[Function]) -> None:
     """Raise ValueError for a name that none of the functions has."""
-    known = {name: None for func in functions for name in variables(func)}
+    known: dict[str, str] = {}
+    for func in functions if given else ():
+        with suppress(ValueError):  # a function that we cannot call has no names to offer
+            known |= variables(func)
     if given and not known:
         raise ValueError(f"unknown size '{next(iter(given))}': every shape here is constant")
     check_names(given, known, "size")

@@ -149,14 +149,15 @@ def _onnx(path: Path) -> Any:
 
 
 def _exported_program(path: Path) -> Any:
+    damaged = "not an archive from torch.export.save, or cut short"
     if not zipfile.is_zipfile(path):
-        raise ValueError("not an archive from torch.export.save, or cut short")
+        raise ValueError(damaged)
     torch = require("torch")
     from tvm.relax.frontend.torch import from_exported_program
 
     logging.getLogger("torch.export").setLevel(logging.ERROR)  # it logs a traceback, then raises
     with warnings.catch_warnings(action="ignore"):
-        with explained("not an archive from torch.export.save"), path.open("rb") as file:
+        with explained(damaged), path.open("rb") as file:
             program = torch.export.load(file)
         with explained("TVM cannot import this model"):
             return from_exported_program(program)

@@ -12,6 +12,7 @@ from tvm.target import Target
 from tvm_passes.core import ir
 from tvm_passes.measure.errors import explained
 from tvm_passes.options import check_names
+from tvm_passes.pipeline import pass_context
 
 
 def is_model(mod: tvm.IRModule) -> bool:
@@ -75,17 +76,18 @@ def tir_functions(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     """
     on_gpu, used = "gpu" in target.keys, None
     if is_model(mod):
-        with target, explained("TVM cannot lower this model"):
-            mod = (relax.get_default_pipeline(target) if on_gpu else relax.get_pipeline("default"))(
-                mod
-            )
+        lower = relax.get_default_pipeline(target) if on_gpu else relax.get_pipeline("default")
+        # In the context, because stock's constant folding dies of a division by zero.
+        with target, pass_context(), explained("TVM cannot lower this model"):
+            mod = lower(mod)
         used = _callees(f for f in mod.functions.values() if isinstance(f, relax.Function))
     functions = {
         var: func
         for var, func in mod.functions.items()
         if isinstance(func, tirx.PrimFunc) and not func.attrs.get("tirx.is_host_func")
     }
-    helpers, result = _callees(functions.values()), {}
+    helpers = _callees(functions.values())
+    result: dict[tvm.ir.GlobalVar, Any] = {}
     for var, func in functions.items():
         if (name := var.name_hint) in helpers:
             result[var] = func

@@ -1,7 +1,8 @@
 """What the passes did to the machine code of the kernels that a module launches."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import tvm
@@ -49,21 +50,39 @@ def _figures(program: Program, code: dict[str, sass.Kernel], name: str, args: li
     )
 
 
+def _callable_sizes(stock: Program, name: str, func: Any, given: inputs.Sizes) -> inputs.Sizes:
+    """`given`, completed so that the host code accepts it. A scalar may have to be 0."""
+
+    def attempt(scalar: int) -> inputs.Sizes:
+        sizes = inputs.complete(func, given, [inputs.DEFAULT_SIZE], scalar)
+        flags = ",".join(f"{variable}={value}" for variable, value in sizes.items())
+        with explained(f"{name} cannot be called with --shape {flags}"):
+            stock.launches(*inputs.placeholders(func, sizes), function=name)
+        return sizes
+
+    try:
+        return attempt(1)
+    except ValueError:
+        with suppress(ValueError):
+            return attempt(0)
+        raise
+
+
 def report(
-    mod: tvm.IRModule, sizes: Mapping[str, inputs.Sizes], target: Target, options: Options
+    mod: tvm.IRModule, names: Iterable[str], given: inputs.Sizes, target: Target, options: Options
 ) -> list[Row]:
-    """A row for each function in `sizes`. Its real host code says which kernels count."""
+    """A row for each named function. Its real host code says which kernels count."""
     device, arch = Device("emulator"), str(target.attrs["arch"])
     with explained("stock TVM cannot build it, so there is nothing to compare with"):
         stock = device.build(mod, STOCK, target=target)
     with trace() as traced, snapshots() as seen:
         ours = device.build(mod, OURS, options, target=target)
+    sizes = {name: _callable_sizes(stock, name, mod[name], given) for name in names}
     builds = [(program, sass.kernels(program.source, arch)) for program in (stock, ours)]
     rows = []
     for name, chosen in sizes.items():
-        with explained(f"{name} cannot be called at {dict(chosen)}"):
-            args = inputs.placeholders(mod[name], chosen)
-            before, after = (_figures(program, code, name, args) for program, code in builds)
+        args = inputs.placeholders(mod[name], chosen)
+        before, after = (_figures(program, code, name, args) for program, code in builds)
         left = [
             e for k in after.kernels for e in divisions.left_in(seen.final[k], seen.unsplit[name])
         ]

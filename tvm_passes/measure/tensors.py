@@ -6,7 +6,7 @@ import math
 import mmap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import ml_dtypes  # noqa: F401  (gives NumPy bfloat16 and float8)
 import numpy as np
@@ -70,7 +70,7 @@ def tensor_at(address: int, shape: Sequence[int], dtype: str, device: Device) ->
     header.ndim, header.shape = len(shape), block + ctypes.sizeof(header)
     ctypes.memmove(header.shape, extents, ctypes.sizeof(extents))
     header.deleter = ctypes.cast(_libc.free, ctypes.c_void_p)
-    return tvm_ffi.from_dlpack(_capsule(block, b"dltensor", None))
+    return cast(Tensor, tvm_ffi.from_dlpack(_capsule(block, b"dltensor", None)))
 
 
 @contextmanager

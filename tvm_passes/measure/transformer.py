@@ -45,10 +45,9 @@ def kernels(
         return te.placeholder(shape, dtype, name)
 
     def add(name: str, args: list[te.Tensor], out: te.Tensor, reference: Any, moves: bool) -> None:
-        func = te.create_prim_func([*args, out], index_dtype_override="int64")
-        found[name] = Kernel(
-            scheduled(func, target).with_attr("global_symbol", name), reference, moves
-        )
+        func: Any = te.create_prim_func([*args, out], index_dtype_override="int64")
+        func = scheduled(func, target).with_attr("global_symbol", name)
+        found[name] = Kernel(func, reference, moves)
 
     x, bias = tensor("x", batch, length, hidden), tensor("bias", hidden)
     q, k = (tensor(name, batch, heads, length, width) for name in "qk")

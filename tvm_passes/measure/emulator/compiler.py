@@ -54,9 +54,10 @@ def _gxx(output: Path, *arguments: str | Path) -> Path:
 def _cache() -> Path:
     """A folder for what depends only on our sources and on the tools."""
     digest = hashlib.sha256(subprocess.check_output([toolchain.cxx(), "--version"]))
-    for path in [Path(__file__), *sorted(_HERE.glob("*.[hc]*")), libinfo.__file__]:
-        digest.update(Path(path).read_bytes() if Path(path).is_file() else b"")
-    digest.update((toolchain.cuda_include() / "cuda_fp16.hpp").read_bytes())
+    ffi = Path(libinfo.find_include_path(), "tvm", "ffi")
+    headers = ffi / "c_api.h", toolchain.cuda_include() / "cuda_fp16.hpp"
+    for path in [Path(__file__), *sorted(_HERE.glob("*.[hc]*")), *headers]:
+        digest.update(path.read_bytes())
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     folder = Path(home, "tvm-passes", f"emulator-{digest.hexdigest()[:16]}")
     try:
