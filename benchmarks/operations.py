@@ -25,6 +25,11 @@ def _clamp(x: Any) -> Any:
     return Select(x < low, low, Select(x > high, high, x))
 
 
+def _cube(x: Any) -> Any:
+    """`tirx.pow` would log a warning about this very exponent."""
+    return tirx.call_intrin("float32", "tirx.pow", x, tirx.const(3, "float32"))
+
+
 def _power_of_two(x: Any) -> Any:
     return tirx.pow(tirx.const(2, "float32"), tirx.ceil(tirx.log2(x)))
 
@@ -37,7 +42,7 @@ OPERATIONS: dict[str, tuple[str, int, Compute]] = {
     "fp16 / 8": ("float16", 1, lambda x: x / tirx.const(8, "float16")),
     "int32 max, as a select": ("int32", 2, lambda a, b: Select(a <= b, b, a)),
     "fp32 clamp, as selects": ("float32", 1, _clamp),
-    "pow(x, 3)": ("float32", 1, lambda x: tirx.pow(x, tirx.const(3, "float32"))),
+    "pow(x, 3)": ("float32", 1, _cube),
     "pow(2, ceil(log2(x)))": ("float32", 1, _power_of_two),
 }
 

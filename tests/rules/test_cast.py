@@ -116,7 +116,7 @@ def test_rounding_at_every_midpoint(dtype):
 
 @pytest.mark.parametrize(
     "source",
-    [t if t in ("float32", "int64") else pytest.param(t, marks=pytest.mark.slow) for t in ALL],
+    [t if t == "float32" else pytest.param(t, marks=pytest.mark.slow) for t in ALL],
 )
 def test_a_folded_cast_is_the_run_time_cast(device, source):
     values = samples(source)
@@ -128,6 +128,31 @@ def test_a_folded_cast_is_the_run_time_cast(device, source):
     for k, dtype in enumerate(ALL):
         at_run_time, *folded = results[k * (len(values) + 1) :][: len(values) + 1]
         p.assert_same(np.array([a[0] for a in folded]), at_run_time, values, label=dtype)
+
+
+def test_a_cast_to_bf16_rounds_once(device):
+    ties = [(2**8 + k) * 2**shift for k in (1, 3) for shift in (0, 22, 44, 53)]
+    whole = np.array([sign * (t + d) for t in ties for d in (-1, 0, 1) for sign in (1, -1)])
+    inputs = [whole, whole.astype("uint64"), whole.astype("int32")]
+    inputs += [np.ldexp(whole.astype("float64"), e) for e in (-52, -186, 74)]
+    inputs.append(
+        np.resize([np.nan, np.inf, -0.0, 2.0**-134, np.nextafter(2.0**-134, 1)], len(whole))
+    )
+    fires = ["single_rounding"] * (device.name == "llvm")
+    safe = [np.where(a > 2**64 - 2**44, 0, a) if a.dtype == "uint64" else a for a in inputs]
+    results = p.run(
+        device, lambda *v: [Cast("bfloat16", w) for w in v], *safe, lanes=2, fires=fires
+    )
+    for values, result in zip(safe, results, strict=True):
+        expected = [constants.rounded(v, "bfloat16") for v in values.tolist()]
+        p.assert_same(result, np.array(expected).astype(result.dtype), values)
+
+
+def test_only_llvm_and_wide_operands_need_help_to_round_once():
+    p.assert_stays(NormalizeCasts, Cast("bfloat16", j), CUDA)
+    for operand in (i, x, Var("s", "int16")):
+        p.assert_stays(NormalizeCasts, Cast("bfloat16", operand), LLVM)
+    assert p.rewritten(NormalizeCasts, Cast("bfloat16", j), LLVM)[1] == {"single_rounding": 1}
 
 
 def test_round_trips_go_exactly_when_no_value_changes():
@@ -162,7 +187,7 @@ def test_cuda_keeps_the_cast_that_wraps_a_narrow_sum():
     p.assert_becomes(NormalizeCasts, e, Add(a, a), "round_trip", LLVM)
 
 
-@pytest.mark.parametrize("lanes", [1, 4])
+@pytest.mark.parametrize("lanes", [1, pytest.param(4, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("source", FLOATS)
 def test_float_to_integer_saturates(device, source, lanes):
     values = p.floats(source)

@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 from tvm import tirx
 from tvm.ir import Var
-from tvm.ir.prim import Broadcast, Div
+from tvm.ir.prim import Broadcast, Cast, Div, Ramp
 from tvm.script import tirx as T
 
 from tests.rules import exhaustive
 from tests.rules import programs as p
-from tests.rules.programs import CUDA, LLVM, TURING
+from tests.rules.programs import CUDA, LLVM, TURING, j
 from tvm_passes import intrinsics
 from tvm_passes.core import ir
 from tvm_passes.measure import sass
@@ -18,7 +18,9 @@ DIVISIONS = [name for name in exhaustive.CHECKS if "division" in name]
 
 
 def quotient(dtype):
-    return Div(Var("a", dtype), Var("b", dtype))
+    """A division by something that changes in the innermost loop."""
+    lanes = ir.lanes_of(dtype)
+    return Div(Var("a", dtype), Cast(dtype, j if lanes == 1 else Ramp(j, 1, lanes)))
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float16x8"])
@@ -42,7 +44,7 @@ def test_other_types_and_targets_stay(dtype, target):
 
 
 def test_lanes_share_a_reciprocal():
-    a, b = Var("a", "float16x8"), Var("b", "float16")
+    a, b = Var("a", "float16x8"), Cast("float16", j)
     r = intrinsics.reciprocal(b, dtype="float32")
     expected = intrinsics.divide_shared(a, Broadcast(b, 8), Broadcast(r, 8))
     p.assert_becomes(ExpandHalfDivision, Div(a, Broadcast(b, 8)), expected, "half_division", CUDA)
@@ -59,6 +61,7 @@ def test_a_larger_sample(cuda, name):
     assert not exhaustive.failures(exhaustive.build(name, cuda), exhaustive.patterns(1500, seed=1))
 
 
+@pytest.mark.slow
 def test_the_check_fails_with_a_poor_reciprocal(emulator):
     program = exhaustive.build("fp16-division", emulator, errors=[2**15])
     assert exhaustive.failures(program, exhaustive.patterns(4))
@@ -89,7 +92,7 @@ def rows(a: T.handle, S: T.Buffer((4,), "float16")):
 def test_iterations_share_a_reciprocal(cuda):
     func, fired = p.apply(ExpandHalfDivision, rows, CUDA)
     _, reciprocal, loop = func.body.body.seq
-    assert intrinsics.reciprocal.made(reciprocal.value) and type(loop) is tirx.For
+    assert intrinsics.hoisted_reciprocal.made(reciprocal.value) and type(loop) is tirx.For
     assert fired == {"shared_reciprocal": 1}
     program = cuda.build(rows)
     assert sass.kernels(program.source)["rows_kernel"].opcodes.count("MUFU.RCP") == 1

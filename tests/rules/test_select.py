@@ -108,7 +108,7 @@ def test_a_guarded_load_stays_guarded():
     assert p.rewritten(SelectToMinMax, Select(a <= 7, Max(a, low), 7))[1]["select_is_clamp"]
 
 
-@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+@pytest.mark.parametrize("dtype", ["int8", pytest.param("uint8", marks=pytest.mark.slow)])
 def test_integer_selects_on_every_pair(device, dtype):
     u, v = (w.ravel() for w in np.meshgrid(p.every(dtype), p.every(dtype)))
 
@@ -199,7 +199,7 @@ def test_fp64_on_cuda_stays_a_select():
     ("dtype", "lanes", "protect"),
     [
         ("float32", 1, True),
-        ("float16", 4, True),
+        pytest.param("float16", 4, True, marks=pytest.mark.slow),
         pytest.param("float32", 4, False, marks=pytest.mark.slow),
         pytest.param("bfloat16", 1, True, marks=pytest.mark.slow),
         pytest.param("float64", 2, True, marks=pytest.mark.slow),

@@ -10,6 +10,8 @@ import functools
 import math
 from collections.abc import Callable
 
+from tvm.ir import register_op_attr
+from tvm.tirx import CallEffectKind
 from tvm.tirx.op import register_intrin_lowering
 
 from tvm_passes.core import ir
@@ -50,6 +52,9 @@ saturate = _define("saturate", portable.saturate, portable.llvm_saturate)
 clamp_finite = _define("clamp_finite", portable.clamp_finite)
 """(x, limit): a finite x clamped to [-limit, limit]; infinities and NaN stay."""
 
+round_to_odd = _define("round_to_odd", portable.round_to_odd)
+"""(x): a float32 of 12 bits that rounds to the same bfloat16 as x does. Not for CUDA."""
+
 maximum = _define("maximum", portable.extremum(larger=True, keep_nan=False))
 minimum = _define("minimum", portable.extremum(larger=False, keep_nan=False))
 """(x, c): with -0 below +0 and subnormals kept. If x is NaN, c."""
@@ -72,6 +77,10 @@ divide_by_constant = _define("divide_by_constant", portable.divide)
 
 reciprocal = _define("reciprocal", portable.reciprocal)
 """(b): the float32 that `divide` and `divide_shared` need for a 16-bit divisor."""
+
+hoisted_reciprocal = _define("hoisted_reciprocal", portable.reciprocal)
+"""The same. It claims to read memory, or TVM's simplifier would copy it back into its loop."""
+register_op_attr(hoisted_reciprocal.name, "TCallEffectKind", CallEffectKind.ReadState.value, 11)
 
 divide = _define("divide", portable.divide)
 """(a, b, reciprocal(b)): the correctly rounded quotient of 16-bit floats."""

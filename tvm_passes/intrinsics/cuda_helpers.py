@@ -197,6 +197,9 @@ _define(
     """,
 )
 _define("float", "reciprocal_bfloat16", "nv_bfloat16 b", "return @rcp(@prescaled(b, b));")
+for _dtype in ("float16", "bfloat16"):
+    _body = f"return @reciprocal_{_dtype}(b);"
+    _define("float", f"hoisted_reciprocal_{_dtype}", f"{C_TYPES[_dtype]} b", _body)
 for _name in ("divide_bfloat16", "divide_shared_bfloat16"):
     _define(
         "nv_bfloat16",

@@ -76,6 +76,23 @@ def clamp_finite(call: Expr) -> Expr:
     return _let(call.args[0], body)
 
 
+def round_to_odd(call: Expr) -> Expr:
+    def sticky(word: Expr, count: int) -> Expr:
+        """Clear the low bits, and set the one above them if any was set."""
+        low = _like(word, 2**count - 1)
+        marked = tirx.BitwiseOr(word, Add(BitwiseAnd(word, low), low))
+        return tirx.BitwiseXor(marked, BitwiseAnd(marked, low))
+
+    def exact_in_float64(x: Expr) -> Expr:
+        large = GE(tirx.abs(_as("float64", x)), _like(_as("float64", x), 2.0**53))
+        return Select(large, sticky(x, 11), x)
+
+    x = call.args[0]
+    wide = _as("float64", _let(x, exact_in_float64) if _element(x).endswith("int64") else x)
+    bits = _let(tirx.reinterpret(_type_like(x, "uint64"), wide), lambda word: sticky(word, 41))
+    return _as("float32", tirx.reinterpret(wide.ty.dtype, bits))
+
+
 def extremum(*, larger: bool, keep_nan: bool) -> Callable[[Expr], Expr]:
     def lower(call: Expr) -> Expr:
         c = call.args[1]

@@ -71,7 +71,7 @@ def saturating_cast(e: Expr, facts: Facts) -> Expr | None:
     return intrinsics.saturate(e.value, dtype=ir.dtype_of(e))
 
 
-@rule(Cast, once=True)
+@rule(Cast)
 def finite_cast(e: Expr, facts: Facts) -> Expr | None:
     """With clamp_to_finite, where x may overflow:  T(x) -> T(clamp_finite(x, largest T))"""
     x, source, target = e.value, element(e.value), element(e)
@@ -88,4 +88,15 @@ def finite_cast(e: Expr, facts: Facts) -> Expr | None:
     return Cast(e.ty, intrinsics.clamp_finite(x, limit))
 
 
-RULES = (same_type, constant_cast, round_trip, saturating_cast, finite_cast)
+@rule(Cast, once=True)
+def single_rounding(e: Expr, facts: Facts) -> Expr | None:
+    """On llvm, which goes through float32:  bfloat16(x) -> bfloat16(round_to_odd(x))"""
+    x, source = e.value, element(e.value)
+    if facts.target_kind != "llvm" or element(e) != "bfloat16":
+        return None
+    if source not in ("float64", *INTEGERS) or _survives(x, "float32", facts):
+        return None
+    return Cast(e.ty, intrinsics.round_to_odd(x, dtype=constants.retyped(x, "float32")))
+
+
+RULES = (same_type, constant_cast, round_trip, saturating_cast, finite_cast, single_rounding)

@@ -88,7 +88,8 @@ class _Hoister(Mutator):
 
         bindings = []
         for b, divisor, reciprocal in names:
-            bindings += [tirx.Bind(divisor, b), tirx.Bind(reciprocal, _reciprocal(divisor))]
+            once = intrinsics.hoisted_reciprocal(divisor, dtype="float32")
+            bindings += [tirx.Bind(divisor, b), tirx.Bind(reciprocal, once)]
         loop = Rewriter([shared_reciprocal]).stmt(s, facts)
         return ir.seq([*bindings, self.inside_stmt(loop, facts)])
 
