@@ -41,7 +41,7 @@ class Algebra:
         self._atoms: dict[Hashable, Atom] = {}
         self._opaque: dict[int, Atom] = {}
         self._built: dict[tuple[Terms, str], Expr] = {}
-        shapes: list[Any] = [buffer.shape for buffer in buffer_parameters(func)]  # type: ignore[attr-defined]
+        shapes: list[Any] = [buffer.shape for buffer in buffer_parameters(func)]
         dims = [n for shape in shapes for n in shape if type(n) is not prim.IntImm]
         for n in dims:
             if type(n) is Var:

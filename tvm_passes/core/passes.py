@@ -43,7 +43,7 @@ def _is_for(func: tirx.PrimFunc, targets: Targets) -> bool:
 
 
 def _is_disabled(name: str, context: PassContext) -> bool:
-    return not {name, PREFIX + name}.isdisjoint(context.disabled_pass)  # type: ignore[attr-defined]
+    return not {name, PREFIX + name}.isdisjoint(context.disabled_pass)
 
 
 def function_pass(

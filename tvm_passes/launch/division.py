@@ -28,18 +28,25 @@ class _Divider:
         divides = atom.kind in ("div", "mod")
         return self.host.facts.positive(atom.args[1]) if divides else atom.kind != "opaque"
 
+    def _on_host(self, d: Expr, facts: Facts) -> Expr | None:
+        """The divisor, in variables of the host."""
+        if not facts.reads_memory(d) and all(
+            e in self._arguments if type(e) is Var else type(e) not in ir.DIVISIONS
+            for e in ir.subexpressions(d)
+        ):
+            return d
+        value = facts.terms(d)
+        if self.host.is_fixed(value) and all(map(self._is_safe, value.nested_atoms())):
+            return facts.build(value, ir.dtype_of(d))
+        return None
+
     def _multiplier(self, d: Expr, facts: Facts) -> tuple[Expr, Expr] | None:
-        value, dtype = key = facts.terms(d), ir.dtype_of(d)
+        key = facts.terms(d), ir.dtype_of(d)
         if key not in self._magic:
-            if value.constant is not None or len(self._magic) == MOST_DIVISORS:
+            if key[0].constant is not None or len(self._magic) == MOST_DIVISORS:
                 return None
-            divisor = ir.unkept(d)
-            if type(divisor) is not Var or divisor not in self._arguments:
-                is_safe = self.host.is_fixed(value) and all(
-                    map(self._is_safe, value.nested_atoms())
-                )
-                if not is_safe or (divisor := facts.build(value, dtype)) is None:
-                    return None
+            if (divisor := self._on_host(d, facts)) is None:
+                return None
             self._magic[key] = magic.multiplier_and_shift(divisor, self.host)
         return self._magic[key]
 
@@ -51,6 +58,8 @@ class _Divider:
             return ops.by_multiplier(Form(0), e.args[0], e.args[1], *pair)
         dtype = ir.dtype_of(e)
         if dtype in ("int32", "int64"):
+            if (facts.terms(e.a).constant or 0) < 0:  # TVM aborts on its cast to unsigned
+                return None
             pair = self._multiplier(e.b, facts)
             return None if pair is None else ops.by_multiplier(_form(e, facts), e.a, e.b, *pair)
         scalars = lanes.split(e, facts) or []

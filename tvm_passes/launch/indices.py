@@ -230,9 +230,9 @@ class Indices:
                 raise TooWide
             return Narrow(ir.cast("int32", self._wide(atom.expr, facts)), Terms.of(size))
         if atom.kind == "div":
-            return self._quotient(*operands, facts=facts)  # type: ignore[call-arg]
+            return self._quotient(operands[0], operands[1], facts)
         if atom.kind == "mod":
-            return self._remainder(*operands, facts=facts)  # type: ignore[call-arg]
+            return self._remainder(operands[0], operands[1], facts)
         a, b = (self.sum(x, facts) for x in operands)
         lesser = atom.kind == "min" and all(map(facts.nonneg, operands))
         size_of = facts.algebra.apply("min" if lesser else "max", a.magnitude, b.magnitude, "int64")

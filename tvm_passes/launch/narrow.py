@@ -236,7 +236,7 @@ class _Narrower(Mutator):
 
 def _is_candidate(launch: Stmt) -> bool:
     """Whether a kernel has a 64-bit variable or cast, and nothing that later passes must match."""
-    roots = []
+    roots: list[Expr] = []
     for s in ir.substatements(launch):
         if type(s) is tirx.AllocBuffer and s.buffer.scope() == "warp":
             return False  # LowerWarpMemory recognises its indices by their form

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from tvm.ir.prim import GE, GT, LE, LT, Add, Div, FloorDiv, FloorMod, Mod, Mul, Sub
+from tvm.ir.prim import GE, GT, LE, LT, Add, Div, FloorDiv, FloorMod, IntImm, Mod, Mul, Sub
 
 from tvm_passes.core import ir
 from tvm_passes.core.facts import Facts
@@ -28,11 +28,11 @@ def _is_scalar_index(e: Expr, facts: Facts) -> bool:
 
 
 def _floor_operands(e: Expr, facts: Facts) -> tuple[Terms, Terms] | None:
-    """Dividend and divisor of a scalar index division that rounds down, in name or in effect."""
+    """Dividend and positive divisor of a scalar index that rounds down, in name or in effect."""
     if not _is_scalar_index(e, facts):
         return None
     x, d = facts.terms(e.a), facts.terms(e.b)
-    if not d or (type(e) in (Div, Mod) and not (facts.nonneg(x) and facts.nonneg(d))):
+    if not d or not facts.nonneg(d) or (type(e) in (Div, Mod) and not facts.nonneg(x)):
         return None
     return x, d
 
@@ -62,8 +62,8 @@ def small_dividend(e: Expr, facts: Facts) -> Expr | None:
 
 @rule(*ir.DIVISIONS)
 def whole_multiples(e: Expr, facts: Facts) -> Expr | None:
-    """(q*d + r) // d -> q + r // d,  (q*d + r) % d -> r % d"""
-    if type(e) in (Div, Mod) and _is_scalar_index(e, facts) and facts.terms(e.b):
+    """d > 0 or r = 0:  (q*d + r) // d -> q + r // d,  (q*d + r) % d -> r % d"""
+    if _is_scalar_index(e, facts) and facts.terms(e.b):
         exact = facts.terms(e.a).over(facts.terms(e.b))  # which no rounding can change
         if exact is not None:
             return facts.build(exact if _is_quotient(e) else Terms.of(0), ir.dtype_of(e))
@@ -71,7 +71,7 @@ def whole_multiples(e: Expr, facts: Facts) -> Expr | None:
         return None
     x, d = operands
     q, r = x.divide(d)
-    if x and len(r) >= len(x):
+    if len(r) >= len(x):
         return None
     if not facts.nonneg(r) and facts.nonneg(x):  # the new division would need a sign fix-up
         return None
@@ -98,7 +98,7 @@ def common_factor(e: Expr, facts: Facts) -> Expr | None:
     if (operands := _floor_operands(e, facts)) is None:
         return None
     x, d = operands
-    if (found := _common_factor(x, d, facts)) is None or not facts.nonneg(d):
+    if (found := _common_factor(x, d, facts)) is None:
         return None
     g, y, r = found
     if (reduced := _apply(_kind(e), y, d.divide(g)[0], e, facts)) is None:
@@ -115,7 +115,7 @@ def quotient_of_quotient(e: Expr, facts: Facts) -> Expr | None:
     if inner is None or inner.kind != "div" or inner.dtype != ir.dtype_of(e):
         return None
     x, n = inner.args
-    if not (facts.nonneg(m) and facts.fits(n * m, inner.dtype)):
+    if not facts.fits(n * m, inner.dtype):
         return None
     quotient = _apply("div", x, n * m, e, facts)
     return None if quotient is None else facts.build(quotient, inner.dtype)
@@ -141,7 +141,7 @@ def quotient_of_remainder(e: Expr, facts: Facts) -> Expr | None:
         if (m := (k * n).over(d)) is None or not (facts.less(r, k) and facts.nonneg(r)):
             continue
         dividend = x * k + r
-        if not (facts.nonneg(d) and facts.nonneg(n)):
+        if not facts.nonneg(n):
             continue
         if k != 1 and not (facts.fits(dividend, inner.dtype) and facts.fits(m, inner.dtype)):
             continue
@@ -153,7 +153,7 @@ def quotient_of_remainder(e: Expr, facts: Facts) -> Expr | None:
 
 @rule(FloorMod, Mod)
 def remainder_of_remainder(e: Expr, facts: Facts) -> Expr | None:
-    """d divides k*n:  (x % n * k + y) % d -> (x*k + y) % d"""
+    """d > 0 divides k*n:  (x % n * k + y) % d -> (x*k + y) % d"""
     if (operands := _floor_operands(e, facts)) is None:
         return None
     total, d = operands
@@ -185,7 +185,20 @@ def _is_quotient_of(value: Terms, x: Terms, d: Terms, facts: Facts) -> bool:
     atom = value.atom
     if atom is None or atom.kind != "div":
         return False
-    return atom.args == (x, d) or _fraction(*atom.args, facts) == _fraction(x, d, facts)  # type: ignore[call-arg]
+    y, n = atom.args
+    return (y, n) == (x, d) or _fraction(y, n, facts) == _fraction(x, d, facts)
+
+
+@rule(Add, Sub, Mul)
+def neutral_operand(e: Expr, facts: Facts) -> Expr | None:
+    """x + 0 -> x,  x - 0 -> x,  x * 1 -> x,  x * 0 -> 0:  what a folded division leaves behind"""
+    for constant, other in ((e.b, e.a), (e.a, e.b))[: 1 if type(e) is Sub else 2]:
+        if type(constant) is IntImm and constant.value in (0, 1) and _is_scalar_index(e, facts):
+            if constant.value == int(type(e) is Mul):
+                return other
+            if type(e) is Mul:
+                return constant
+    return None
 
 
 @rule(Add, Sub)
@@ -285,6 +298,7 @@ FOLD = (
     quotient_of_quotient,
     quotient_of_remainder,
     remainder_of_remainder,
+    neutral_operand,
     rejoin,
     spelt_out_remainder,
     rejoin_data,

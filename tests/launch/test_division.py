@@ -1,0 +1,108 @@
+"""Multipliers from the host divide exactly, for every sign and width."""
+
+import itertools
+
+import numpy as np
+import pytest
+import tvm
+import z3
+from tvm import tirx
+from tvm.ir import prim
+
+from tests.proof import smt
+from tests.proof.rules import facts_for
+from tvm_passes.core import ir
+from tvm_passes.launch import magic
+from tvm_passes.launch.host import Host
+from tvm_passes.measure import sass
+
+
+def edges(dtype, extra):
+    bits = np.iinfo(dtype).bits - 1
+    rng = np.random.default_rng(0)
+    near = [2**k + step for k in range(bits) for step in (-1, 0, 1)] + [2**bits - 1]
+    near += [int(rng.integers(1, 2 ** int(k))) for k in rng.integers(2, bits + 1, extra)]
+    return [*near, *(-x for x in near), -(2**bits)]
+
+
+@pytest.mark.parametrize("w", [31, 63])
+def test_the_identity_holds_for_every_divisor(w):
+    x, d, m, q, r = z3.Ints("x d m q r")
+    excess, slip = z3.Ints("excess slip")
+    for s in range(w + 1):
+        scale = 2 ** (w + s)
+        # m*d = scale + excess and x = q*d + r, so d * (x*m - q*scale) = r*scale + x*excess.
+        gap = z3.simplify(
+            d * ((q * d + r) * m - q * scale) - r * scale - (q * d + r) * (m * d - scale), som=True
+        )
+        assert gap.as_long() == 0
+        given = [d >= 1, d <= 2**s, x >= 0, x <= 2**w, excess >= 0, excess < d]
+        assert smt.solve(*given, x * excess >= scale) == z3.unsat
+        # And that is in [0, d*scale), so x*m is in [q*scale, (q+1)*scale).
+        inside = z3.And(r * scale + slip >= 0, r * scale + slip < d * scale)
+        assert smt.solve(r >= 0, r < d, slip >= 0, slip < scale, z3.Not(inside)) == z3.unsat
+
+
+@pytest.mark.parametrize("opt_level", [0, 3])
+@pytest.mark.parametrize(("dtype", "w"), [("int32", 31), ("int64", 63)])
+def test_the_compiled_host_code_computes_that_multiplier(dtype, w, opt_level):
+    divisors = edges(dtype, 20000)
+    source = tirx.decl_buffer((len(divisors),), dtype, "source")
+    out = tirx.decl_buffer((len(divisors), 2), "uint64", "out")
+    i, host = tirx.Var("i", "int32"), Host(facts_for([]))
+    pair = magic.multiplier_and_shift(source[i], host)
+    stores = [tirx.BufferStore(out, prim.Cast("uint64", e), [i, k]) for k, e in enumerate(pair)]
+    loop = tirx.For(i, 0, len(divisors), tirx.ForKind.SERIAL, ir.seq([*host.bindings, *stores]))
+    func = tirx.PrimFunc([source, out], loop).with_attr("global_symbol", "main")
+    result = tvm.runtime.tensor(np.zeros((len(divisors), 2), "uint64"))
+    library = tirx.build(func, {"kind": "llvm", "opt-level": opt_level})
+    library["main"](tvm.runtime.tensor(np.array(divisors, dtype)), result)
+    for d, (multiplier, shift) in zip(divisors, result.numpy().tolist(), strict=True):
+        size = max(abs(d), 1)
+        s = (size - 1).bit_length()
+        assert (multiplier, shift) == (-(-(2 ** (w + s)) // size), s + 31 * (w == 31)), d
+
+
+def expected(kind, x, d, dtype):
+    if d == 0:
+        return 0
+    q = (
+        x // d
+        if kind in (prim.FloorDiv, prim.FloorMod)
+        else abs(x) // abs(d) * (1 if (x < 0) == (d < 0) else -1)
+    )
+    lowest, highest = ir.range_of(dtype)
+    return ((q if kind in (prim.FloorDiv, prim.Div) else x - q * d) - lowest) % (
+        highest - lowest + 1
+    ) + lowest
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_data_divided_by_an_argument_of_any_value(cuda, dtype):
+    xs, zero = edges(dtype, 20), ir.const(0, dtype)
+    source, d = tirx.decl_buffer((len(xs),), dtype, "source"), tirx.Var("d", dtype)
+    i = tirx.Var("i", "int32")
+    # Clamping tells the pass a sign, and so selects each of its shorter sequences.
+    forms = list(itertools.product(ir.DIVISIONS, (False, True), (False, True)))
+    out = tirx.decl_buffer((len(forms), len(xs)), dtype, "out")
+    clamped = tirx.Var("clamped", dtype)
+    stores = [
+        tirx.BufferStore(
+            out,
+            kind(prim.Max(source[i], zero) if x_up else source[i], clamped if d_up else d),
+            [k, i],
+        )
+        for k, (kind, x_up, d_up) in enumerate(forms)
+    ]
+    axis = tirx.IterVar(tvm.ir.Range(len(xs)), i, tirx.IterVar.ThreadIndex, "blockIdx.x")
+    launch = tirx.AttrStmt(axis, "thread_extent", ir.const(len(xs), "int32"), ir.seq(stores))
+    body = ir.seq([tirx.Bind(clamped, prim.Max(d, zero)), launch])
+    program = cuda.build(tirx.PrimFunc([source, d, out], body).with_attr("global_symbol", "main"))
+    assert sass.kernels(program.source)["main_kernel"].divisions == 0
+    lowest, highest = ir.range_of(dtype)
+    for divisor in (0, 1, -1, 2, 3, -7, 641, 2**16, 2**30 + 1, highest // 3, highest, lowest):
+        result = program(np.array(xs, dtype), divisor, np.zeros((len(forms), len(xs)), dtype))
+        for row, (kind, x_up, d_up) in zip(result.args[2].tolist(), forms, strict=True):
+            by = max(divisor, 0) if d_up else divisor
+            want = [expected(kind, max(x, 0) if x_up else x, by, dtype) for x in xs]
+            assert row == want, (kind, x_up, by)
