@@ -16,7 +16,7 @@ def lower(name: str, call: Expr) -> Expr:
     """The call of the helper for the intrinsic `name` and the types in `call`."""
     result = call.ty.dtype
     # TVM cannot print a broadcast of eight 32-bit lanes, and the helper needs none.
-    operands = [a.value if isinstance(a, tirx.Broadcast) else a for a in call.args]
+    operands: list[Expr] = [a.value if isinstance(a, tirx.Broadcast) else a for a in call.args]
     helper = f"{name}_{operands[0].ty.dtype.with_lanes(1)}"
     if name == "saturate":
         helper += f"_{result.with_lanes(1)}"

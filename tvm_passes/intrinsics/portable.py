@@ -118,7 +118,7 @@ def multiply(call: Expr) -> Expr:
 def llvm_multiply(call: Expr) -> Expr:
     """LLVM's back end contracts any product that it can see. It has no fence for float16."""
     product = Mul(*map(_widened, call.args))
-    fenced = tirx.call_llvm_pure_intrin(product.ty.dtype, "llvm.arithmetic.fence", product)
+    fenced = tirx.call_llvm_pure_intrin(ir.dtype_of(product), "llvm.arithmetic.fence", product)
     return _as(_element(call), fenced)
 
 

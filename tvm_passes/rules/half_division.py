@@ -93,7 +93,7 @@ class _Hoister(Mutator):
         loop = Rewriter([shared_reciprocal]).stmt(s, facts)
         return ir.seq([*bindings, self.inside_stmt(loop, facts)])
 
-    def _owner(self, buffer: Var) -> Var:
+    def _owner(self, buffer: Expr) -> Var:
         return self._viewed.get(buffer, buffer)
 
     def _fixed_divisors(self, loop: Stmt, facts: Facts) -> list[Expr]:

@@ -71,12 +71,12 @@ def _prints(loop: Stmt, facts: Facts) -> bool:
     inside = facts.in_loop(loop.loop_var, loop.min, loop.extent)
     lane = inside.terms(loop.loop_var)
 
-    def access(indices: list[Expr], dtype: Expr) -> bool:
+    def access(indices: list[Expr], moved: Expr) -> bool:
         if lanes in (1, 2, 4):
             return True
         aligned = (inside.terms(indices[-1]) - lane).over(inside.terms(lanes))
         whole = aligned is not None and lane.atom not in aligned.nested_atoms()
-        return whole and lanes in (8, 16) and lanes * dtype.bits <= 128
+        return whole and lanes in (8, 16) and lanes * moved.ty.dtype.bits <= 128
 
     def value(e: Expr) -> bool:
         dtype = ir.dtype_of(e)
@@ -85,7 +85,7 @@ def _prints(loop: Stmt, facts: Facts) -> bool:
                 return True
             return lanes == 4 and (dtype not in ("int8", "uint8") or type(e) is IntImm)
         if type(e) is TensorLoad:
-            return access(list(e.indices), e.ty.dtype)
+            return access(list(e.indices), e)
         if lanes not in (1, 2, 4):
             if (ir.op_name(e) or "").startswith("tvm_passes.") and dtype in HALVES:
                 return all(value(x) for x in e.args if varies(x))
@@ -96,7 +96,7 @@ def _prints(loop: Stmt, facts: Facts) -> bool:
 
     for s in ir.substatements(loop.body):
         if type(s) is tirx.BufferStore:
-            if not (access(list(s.indices), s.value.ty.dtype) and value(s.value)):
+            if not (access(list(s.indices), s.value) and value(s.value)):
                 return False
         elif type(s) is tirx.Bind and not value(s.value):
             return False
