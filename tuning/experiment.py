@@ -44,8 +44,7 @@ def without_each_pass(build: Build) -> dict[str, Build]:
 
 def measure(config: autotune.Config, arguments: argparse.Namespace) -> Scores:
     mod = config.load()
-    names = config.functions or sorted(var.name_hint for var in mod.functions)
-    common = {"shapes": config.shapes, "runner": config.runner, "timeout": config.timeout}
+    common = {name: getattr(config, name) for name in ("shapes", "functions", "runner", "timeout")}
     builds = {"stock": Build(stock=True), "passes": Build(options=config.options)}
     if arguments.work_dir:
         if config.trials is None:
@@ -53,15 +52,11 @@ def measure(config: autotune.Config, arguments: argparse.Namespace) -> Scores:
         for label, build in list(builds.items()):
             folder = arguments.work_dir / label
             builds[f"{label} tuned"] = dataclasses.replace(build, work_dir=folder)
-            # One at a time, since a joint budget would go mostly to the slowest workload.
-            for name in names:
-                trials = max(1, config.trials // len(names))
-                how = {"functions": [name], "stock": build.stock, "options": build.options}
-                autotune.tune(mod, config.target, folder, trials, **how, **common)
+            how = {"stock": build.stock, "options": build.options}
+            autotune.tune(mod, config.target, folder, config.trials, **how, **common)
     if arguments.leave_one_out:
         builds |= without_each_pass(builds.get("passes tuned", builds["passes"]))
-    rounds = arguments.rounds
-    return autotune.compare(mod, config.target, builds, functions=names, rounds=rounds, **common)
+    return autotune.compare(mod, config.target, builds, rounds=arguments.rounds, **common)
 
 
 def figure(rounds: list[float], estimate: bool) -> str:

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import tvm
 from tvm import te, tirx, topi
 
@@ -72,6 +73,13 @@ def wait_until(condition, seconds=300):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def cli(*arguments, **kwargs):

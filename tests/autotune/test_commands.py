@@ -9,7 +9,16 @@ import sys
 import psutil
 import pytest
 
-from tests.autotune.helpers import CLI, ROOT, cli, finished, record_file, scores, wait_until
+from tests.autotune.helpers import (
+    CLI,
+    ROOT,
+    cli,
+    finished,
+    is_gone,
+    record_file,
+    scores,
+    wait_until,
+)
 from tvm_passes.cli import main
 
 SMOKE = ROOT / "configs" / "smoke.toml"
@@ -22,13 +31,6 @@ def test_a_config_without_a_budget_needs_the_flag(tmp_path, capsys):
         main(["tune", "--config", str(config), "--work-dir", str(tmp_path / "work")])
     assert stopped.value.code == 2
     assert "give --trials" in capsys.readouterr().err
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.mark.slow

@@ -12,7 +12,15 @@ import pytest
 from tvm.rpc.tracker import Tracker as TrackerProcess
 
 from tests.autotune import faults
-from tests.autotune.helpers import CLI, assert_transposes, finished, scores, transpose, wait_until
+from tests.autotune.helpers import (
+    CLI,
+    assert_transposes,
+    finished,
+    is_gone,
+    scores,
+    transpose,
+    wait_until,
+)
 from tvm_passes import autotune
 from tvm_passes.autotune import rpc, runners, store
 from tvm_passes.autotune.pool import Pool
@@ -42,7 +50,8 @@ class Fleet:
 
     def sessions(self):
         """How many sessions each server has open."""
-        return [len(psutil.Process(server.pid).children()) for server in self.servers]
+        children = [psutil.Process(server.pid).children() for server in self.servers]
+        return [sum(not is_gone(child) for child in each) for each in children]
 
 
 @pytest.fixture(scope="module")

@@ -90,6 +90,12 @@ def test_other_conditions_have_their_own_trials(directory, how):
     assert len(trials(directory)) == stock_count(directory) == 4
 
 
+def test_stock_tvm_finds_the_workload_of_a_constant_function(tmp_path):
+    trials(tmp_path, func=scale(4, 8), shapes=[])
+    database = ms.database.JSONDatabase(work_dir=str(tmp_path))
+    assert database.has_workload(tvm.IRModule({"main": scale(4, 8)}))
+
+
 def test_the_latest_run_decides_between_sets_of_samples(directory):
     def is_untuned():
         return tasks.same_function(autotune.apply(transpose(), TARGET, directory).mod["main"], func)

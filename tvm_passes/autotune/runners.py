@@ -70,6 +70,7 @@ class Runner:
         self._pool.close()
         if self._scratch:
             shutil.rmtree(self._scratch, ignore_errors=True)
+            self._scratch = None
 
     def build(self, recipe: jobs.Recipe) -> Path:
         library = Path(tempfile.mkdtemp(dir=self._scratch), f"library{self._suffix}")

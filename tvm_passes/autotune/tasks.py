@@ -28,8 +28,8 @@ class Task:
     func: tirx.PrimFunc
     samples: dict[Point, float]
     """Where it is measured. The weights add up to 1."""
-    calls: float = 1.0
-    """How often it runs in one pass of the model."""
+    calls: float | None = None
+    """How often it runs in one pass of its model, if it is part of one."""
 
     @property
     def largest(self) -> Point:
@@ -43,8 +43,9 @@ def canonical(func: tirx.PrimFunc) -> tirx.PrimFunc:
     The copy is deep: a schedule may rewrite in place a body that two functions share.
     """
     bare = _bare(func).with_attr("global_symbol", "main")
-    if func.attrs.get("tirx.noalias", False):
-        bare = bare.with_attr("tirx.noalias", True)
+    for flag in ("tirx.noalias", "s_tir"):
+        if func.attrs.get(flag, False):
+            bare = bare.with_attr(flag, True)
     return deep_copy(bare)
 
 
@@ -129,14 +130,14 @@ def extract(
                 sizes = {v.name: n for v, n in zip(shapes.variables(func), point, strict=True)}
                 raise ValueError(f"{name}: a buffer has no elements at the sizes {sizes}")
             weights[point] += weight / total
-    return [_task(*each) for each in found], skipped
+    return [_task(*each, in_model=sites is not None) for each in found], skipped
 
 
-def _task(name: str, func: tirx.PrimFunc, weights: dict[Point, float]) -> Task:
+def _task(name: str, func: tirx.PrimFunc, weights: dict[Point, float], in_model: bool) -> Task:
     calls = sum(weights.values())
     # Rounded, so that the same proportions name the same task in a later run.
     samples = {point: float(f"{weights[point] / calls:.9g}") for point in sorted(weights)}
-    return Task(name, func, samples, calls)
+    return Task(name, func, samples, calls if in_model else None)
 
 
 class _NoValue(Exception):

@@ -79,7 +79,7 @@ class _State:
     task: tasks.Task
     entry: Entry
     untuned: Path | None = None
-    search: "search.Search | None" = None
+    searcher: search.Search | None = None
     note: str = ""
     """Why the task takes no more trials."""
 
@@ -123,8 +123,13 @@ class _Run:
         show("done", self.spent)
 
     def _promise(self, state: _State) -> tuple[bool, float]:
-        """Tasks with no tuned trial first; then by share of the model's time, for each trial."""
+        """Tasks with no tuned trial first; then by share of the model's time, for each trial.
+
+        Functions that belong to no model share the budget evenly.
+        """
         count = len(self._records.trials(state.entry))
+        if state.task.calls is None:
+            return count <= 1, -count
         best = state.entry.best["score"] if state.entry.best else 0
         return count <= 1, state.task.calls * best / max(count, 1)
 
@@ -161,11 +166,11 @@ class _Run:
         state.note = f"untuned, {str(failure).splitlines()[0]}"
 
     def _search(self, state: _State) -> search.Search:
-        if state.search is None:
-            state.search = search.Search(state.entry, self._runner.target, self._model)
+        if state.searcher is None:
+            state.searcher = search.Search(state.entry, self._runner.target, self._model)
             for trial in self._records.trials(state.entry):
-                state.search.observe(trial)
-        return state.search
+                state.searcher.observe(trial)
+        return state.searcher
 
     def _measure(
         self, state: _State, traces: list[TraceJSON], slots: int, show: Callable[[str, int], None]
