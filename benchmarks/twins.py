@@ -29,7 +29,7 @@ TWINS: dict[str, Callable[..., torch.Tensor]] = {
     "channels_last": lambda x: x.permute(0, 2, 3, 1).contiguous(),
     "divide": torch.div,
     "divide_by_three": lambda x: x / 3,
-    "cube": lambda x: x**3,
+    "cube": lambda x: x.abs() ** 3,
     "relu_by_select": torch.relu,
     "quantize": lambda x: (x * 100).to(torch.int8),
 }

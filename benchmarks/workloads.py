@@ -85,7 +85,8 @@ def _half(target: Target) -> Workload:
         target,
         divide=each(lambda x, y: x / y, a, b),
         divide_by_three=each(lambda x: x / three, a),
-        cube=each(lambda x: tirx.power(x, three), a),
+        # With fast math, stock's pow of a negative number is NaN.
+        cube=each(lambda x: tirx.power(tirx.abs(x), three), a),
         relu_by_select=each(lambda x: tirx.Select(x > zero, x, zero), a),
         quantize=each(lambda x: (x * hundred).astype("int8"), a),
     )

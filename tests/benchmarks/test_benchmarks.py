@@ -64,6 +64,16 @@ def test_each_twin_computes_its_kernel(llvm, name):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", workloads.OWN)
+def test_a_gpu_would_accept_each_launch_at_the_large_shapes(emulator, name):
+    workload = workloads.load(name, emulator.target)
+    program = emulator.build(workload.mod, STOCK)
+    for function, func in workload.functions.items():
+        args = inputs.placeholders(func, workload.sizes(function, "large"))
+        assert program.launches(*args, function=function)
+
+
+@pytest.mark.slow
 def test_costs(transpose):
     found = costs.measure(transpose, runs=1)
     stock, ours = (found[build]["functions"]["transpose"] for build in ("stock", "ours"))

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import tvm
 
+from tests.cli.conftest import MODEL
 from tvm_passes.measure import toolchain, transformer
 from tvm_passes.measure.loading import load
 
@@ -79,12 +80,26 @@ def test_check_finds_no_difference(cli, transpose):
         ("A[i] + T.float32(4096) - T.float32(4096)", ["float32"], "ProtectData", "correction"),
         ("A[i] // B[i]", ["int32"], "ProtectData", "correction"),
         ('T.Cast("int32", A[i])', ["float32", "int32"], "NormalizeCasts", "saturating cast"),
+        (
+            "T.pow(A[i], T.float32(3)) - A[i] * A[i] * A[i]",
+            ["float32"],
+            "ExpandPow",
+            "pow without its approximation",
+        ),
     ],
 )
 def test_check_labels_intended_differences(cli, elementwise, value, types, cause, label):
     run = cli("check", elementwise(value, *types), "--device", "llvm", "--json")
     found = run.json["functions"][0]["differences"]
     assert run.status == 0 and {(d["cause"], d["intended"]) for d in found} == {(cause, label)}
+
+
+def test_check_labels_a_saturating_cast_in_a_model(cli, write):
+    file = write(
+        "cast.py", MODEL.replace("R.exp(R.permute_dims(x))", 'R.astype(x * R.const(1e12), "int32")')
+    )
+    run = cli("check", file, "--device", "llvm", "--function", "main", "--shape", "n=3")
+    assert run.status == 0 and "intended (saturating cast), by NormalizeCasts" in run.out
 
 
 @pytest.fixture

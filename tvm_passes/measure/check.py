@@ -10,13 +10,14 @@ import tvm_ffi
 from tvm import tirx
 
 from tvm_passes.core import ir
-from tvm_passes.measure import compare, inputs
+from tvm_passes.measure import compare, definitions, inputs
 from tvm_passes.measure.devices import OURS, STOCK, Device, Program
 from tvm_passes.measure.errors import cause
 from tvm_passes.measure.toolchain import ToolMissing
 from tvm_passes.options import Options
 
 ROUNDING_ULPS = 64
+_DEFINED = {"normalize_casts": "saturating cast", "expand_pow": "pow without its approximation"}
 _FIELDS = dataclasses.fields(Options)
 _LIBERTIES = [field.name for field in _FIELDS if not field.default]
 # ProtectData goes first: its build has the program's own value, which later passes must keep.
@@ -59,9 +60,9 @@ class Checker:
         self._device, self._mod, self._name, self._options = device, mod, name, options
         self._program = functools.cache(self._build)
 
-    def _build(self, options: Options | None, spelled_out: bool = False) -> Program | str:
-        mod = _with_saturating_casts(self._mod) if spelled_out else self._mod
+    def _build(self, options: Options | None, spelled_out: str | None = None) -> Program | str:
         try:
+            mod = definitions.spell_out(self._mod, spelled_out) if spelled_out else self._mod
             return self._device.build(mod, OURS if options else STOCK, options, sanitize=False)
         except ToolMissing:
             raise
@@ -122,11 +123,11 @@ class Checker:
             return "allowed by the option"
         close = self._describe(before, after, ROUNDING_ULPS) is None
         if switch == "expand_pow" and (close or self._calls("prim.log2")):
-            return "pow without its approximation"
-        if switch == "normalize_casts":
-            defined = self._run(self._program(previous, True), args)
+            return _DEFINED[switch]
+        if switch in _DEFINED:
+            defined = self._run(self._program(previous, switch), args)
             if self._describe(defined, after) is None:
-                return "saturating cast"
+                return _DEFINED[switch]
         if close and self._device.name == "gpu":
             return "rounding that is left to the target"
         return None
@@ -149,27 +150,6 @@ class Checker:
         name = params[first.position].name if index < 0 else f"result {index}"
         others = f" ({first.count} elements differ)" if first.count > 1 else ""
         return f"{name}{list(first.index)} is {first.actual!s}, not {first.expected!s}{others}"
-
-
-def _with_saturating_casts(mod: tvm.IRModule) -> tvm.IRModule:
-    """`mod` with each cast from float to integer written out as its definition."""
-
-    def spell_out(cast: ir.Expr) -> ir.Expr:
-        dtype = ir.dtype_of(cast)
-        if not (ir.is_integer(dtype) and ir.is_float(ir.dtype_of(cast.value))):
-            return cast
-        lanes = ir.lanes_of(dtype)
-        x = ir.cast(ir.with_lanes("float64", lanes), cast.value)
-        result: ir.Expr = tirx.Cast(dtype, x)
-        for limit, beyond in zip(ir.range_of(dtype), (tirx.LE, tirx.GE), strict=True):
-            bound = tirx.const(float(limit), "float64")
-            reached = beyond(
-                x, bound if lanes == 1 else tirx.Broadcast(bound, ir.const(lanes, "int32"))
-            )
-            result = tirx.Select(reached, ir.const(limit, dtype), result)
-        return tirx.Select(tirx.isnan(x), ir.const(0, dtype), result)
-
-    return tvm_ffi.structural_map(mod, (tirx.Cast, spell_out))
 
 
 _SIZE_SETS = [(1,), (3, 7, 5, 11), (4, 16, 8)]
