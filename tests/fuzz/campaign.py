@@ -10,8 +10,8 @@ from tests.fuzz.generator import generate
 from tests.fuzz.shrink import shrink
 
 BATCH = 20  # programs in one module
-# The evaluator's meaning of a program depends on these two, so they are always on.
-_DEFINING = ("protect_data", "normalize_casts")
+# The evaluator's meaning of a program depends on these, so they are always on.
+_DEFINING = ("protect_data", "normalize_casts", "skip_empty_launches")
 
 
 def one_pass_on(seed):

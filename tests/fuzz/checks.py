@@ -136,7 +136,7 @@ class _Build:
         if self.pipeline == STOCK or not any(text in str(error) for text in UNDEFINED_INDEX):
             return False
         stock = dataclasses.replace(self, pipeline=STOCK)(programs, Counter())
-        return bool(stock) and stock[0].detail == _last_line(error)
+        return bool(stock) and stock[0].kind == type(error).__name__
 
     def _attempt(self, programs):
         funcs = {

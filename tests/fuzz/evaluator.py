@@ -251,6 +251,8 @@ class Evaluator:
                 return _all_lanes(lambda a, b: b if a else a, operands)
             case "Or":
                 return _all_lanes(lambda a, b: a if a or a is UNSPECIFIED else b, operands)
+            case "Cast" if isinstance(e.value, tirx.IntImm):
+                return _lanewise(lambda x: scalars.cast(x, dtype), *operands)
             case "Broadcast":
                 count = int(e.lanes)
                 return lambda env: operands[0](env) * count

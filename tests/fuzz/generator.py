@@ -269,7 +269,11 @@ class _Generator:
         if depth and not self.vectorized:
             kinds += [self.counted_loop, self.with_local]
         if depth and self.lane is None and self.types[0] != "bfloat16":
-            kinds += [self.lane_loop] * 4 + [self.vector_store]
+            kinds += [self.lane_loop] * 4
+            if not (
+                self.threads and "bool" in self.types
+            ):  # TVM's CUDA cannot address such vectors
+                kinds.append(self.vector_store)
         return self.rng.choice(kinds)(depth - 1)
 
     def own_cell(self):
@@ -325,6 +329,8 @@ class _Generator:
 
         def body(var):
             self.lane, self.vectorized = var, kind == ForKind.VECTORIZED
+            if self.vectorized:  # a lane must not read what another writes
+                self.pool = [e for e in self.pool if not _holds(e, self.output.same_as)]
             return self.block(depth)
 
         return [self.loop("v", self.number(WIDTH), body, kind)]

@@ -148,3 +148,41 @@ def test_a_reduction_across_threads_wraps(cuda):
     values = np.full(32, 2**31 - 3, "int32")
     result = cuda.run(schedule.mod, values, array("int32", 0))
     assert result.args[1][0] == values.sum(dtype="int32")
+
+
+def test_a_truncating_division_of_lanes_that_cross_zero(device):
+    (out,) = buffers_like([np.zeros(8, "int32")])
+    func = kernel(device, [out], lambda i: tirx.BufferStore(out, tirx.Div(i * 3 - 1, 3), [i]), 8, 4)
+    assert device.run(func, np.ones(8, "int32")).args[0].tolist() == [0, 0, 1, 2, 3, 4, 5, 6]
+
+
+def test_nested_divisions_build(llvm):
+    def nested(x, y):
+        return [x // y // y // y // y // y // y // y % y]
+
+    check(llvm, all_pairs(edges("int64")), nested, nested)
+
+
+def test_a_guarded_division_by_an_unrolled_variable_builds(device):
+    (out,), k = buffers_like([np.zeros(4, "int32")]), tirx.Var("k", "int32")
+    store = tirx.BufferStore(out, if_then_else(k > 0, 12 // k, -1 + k), [k])
+    func = kernel(device, [out], lambda _: tirx.For(k, 0, 4, tirx.ForKind.UNROLLED, store))
+    assert device.run(func, np.ones(4, "int32")).args[0].tolist() == [-1, 12, 6, 4]
+
+
+def test_a_shift_by_a_loop_with_a_loaded_extent_has_no_false_bound(device):
+    count, out = buffers_like([array("int64", 0), np.zeros(12, "int64")])
+    k, two = tirx.Var("k", "int64"), tirx.const(2, "int64")
+    store = tirx.BufferStore(out, tirx.min(tirx.const(1024, "int64"), two << (k + 7)), [k])
+    loop = tirx.For(k, tirx.const(0, "int64"), count[0], tirx.ForKind.SERIAL, store)
+    result = device.run(
+        kernel(device, [count, out], lambda _: loop), array("int64", 5), np.zeros(12, "int64")
+    )
+    assert result.args[1][:6].tolist() == [256, 512, 1024, 1024, 1024, 0]
+
+
+def test_a_computed_byte_is_broadcast(device):
+    def formulas(x):
+        return [x + (constant(100, x) + Cast("int8", tirx.Mul(tirx.const(7), tirx.const(9))))]
+
+    check(device, [edges("int8")], formulas, lambda x: [x + np.int8(100) + np.int8(63)], lanes=4)

@@ -168,3 +168,11 @@ def test_a_cache_of_a_gathered_row_is_still_one_row(emulator):
         array("int32", 9, 0, 49999, 9),
     )
     assert_same(program(data, picked, np.zeros((4, 32), "float32")).args[2:], [data[picked] * 2])
+
+
+def test_a_vectorised_loop_moves_booleans(device):
+    def body(i, x, flags, out):
+        return BufferStore(out, tirx.And(x[i] < 3.0, flags[i]), [i])
+
+    arrays = [array("float32", 1, 2, 2, 4), array("bool", 1, 0, 1, 1), array("bool", 0, 1, 0, 1)]
+    assert run(device, arrays, body, 4, lanes=4)[2] == [True, False, True, False]

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import tvm
 from tvm import tirx
+from tvm.script import tirx as T
 from tvm.tirx import Add, Cast, Sub
 
 import tvm_passes
@@ -59,3 +60,12 @@ def test_a_logarithm_of_a_constant_is_an_index(llvm, n, folded):
     func = fold_integer_constants(kernel(llvm, [out], lambda i: tirx.BufferStore(out, value, [i])))
     stored = func.body.body.value
     assert stored.same_as(value) if folded is None else stored.value == folded
+
+
+def test_an_asserted_flag_still_removes_dead_code(llvm):
+    @T.prim_func(s_tir=True)
+    def main(a: T.Buffer((1,), "float32"), mode: T.int32):
+        assert mode == 0, "no other mode"
+        a[0] = T.if_then_else(mode == 1, T.cos(a[0]), a[0] + T.float32(1))
+
+    assert "llvm.cos" not in tirx.build(main, "llvm", "tvm_passes").inspect_source()

@@ -1,8 +1,8 @@
 """Keeps TVM's simplifier, and the compilers after it, from treating data as they treat indices.
 
 `hide` puts data behind identity calls for the length of the build. `legalize` takes them away at
-the very end, and spells out what C and LLVM leave undefined. `constants` and `bounds` prepare
-the ground. The passes share one name, so that they are switched off together.
+the very end, and spells out what C and LLVM leave undefined. `constants`, `shifts` and `bounds`
+prepare the ground. The passes share one name, so that they are switched off together.
 """
 
 import functools
@@ -16,13 +16,14 @@ from tvm_passes.shield.bounds import pin_loop_bounds
 from tvm_passes.shield.constants import fold_integer_constants
 from tvm_passes.shield.hide import hide_data
 from tvm_passes.shield.legalize import legalize_data
+from tvm_passes.shield.shifts import bound_shift_counts
 from tvm_passes.splice import Step
 
 _HOSTS = ("llvm", "c", "cuda_host")
 
 
 def _prepare(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
-    return pin_loop_bounds(fold_integer_constants(func), facts)
+    return pin_loop_bounds(bound_shift_counts(fold_integer_constants(func)), facts)
 
 
 def _early(transform: Transform) -> Pass:

@@ -64,6 +64,8 @@ class _Hider(Mutator):
         self._vectorized |= type(s) is tirx.For and s.kind == tirx.ForKind.VECTORIZED
         stmts = [self.stmt(b, scopes[min(k, len(scopes) - 1)]) for k, b in enumerate(old_stmts)]
         self._vectorized = outer
+        if facts.target_kind == "cuda" and _moves_bool_vectors(s):
+            s = tirx.For(s.loop_var, s.min, s.extent, tirx.ForKind.UNROLLED, s.body)
         if ir.all_same(old_exprs, exprs) and ir.all_same(old_stmts, stmts):
             return s
         return with_parts(s, exprs, stmts)
@@ -170,7 +172,15 @@ class _Hider(Mutator):
             return _rebuilt(e, ir.children(e), [self._condition(e.args[0], facts)])
         if type(e) in _LOGIC or not facts.is_data(e):
             return self.expr(e, facts)
-        return self._operand(e, facts)
+        return e if self._tests_a_flag(e) else self._operand(e, facts)
+
+    def _tests_a_flag(self, e: Expr) -> bool:
+        """What TVM learns from comparing an integer argument with a small constant stays true."""
+        if type(e) not in ir.COMPARISONS or ir.dtype_of(e.a) not in _ADDRESS_TYPES:
+            return False
+        var, limit = (e.b, e.a) if type(e.a) is prim.IntImm else (e.a, e.b)
+        is_small = type(limit) is prim.IntImm and abs(limit.value) < _SMALLER_THAN_A_SIZE
+        return is_small and any(var.same_as(parameter) for parameter in self._func.params)
 
     def _operation(self, e: Expr, facts: Facts) -> Expr:
         kind, operands = type(e), ir.children(e)
@@ -228,9 +238,13 @@ class _Hider(Mutator):
         b = e.b
         if facts.is_data(b) and not _is_constant(b):
             return False
-        if kind in ir.DIVISIONS:
-            return facts.positive(b) and facts.bounds(b)[1] < 2**63
-        return facts.nonneg(b) and facts.less(b, e.ty.dtype.bits)
+        # A branch's condition does not count for a small one: TVM folds both arms as it unrolls.
+        lowest, highest = facts.bounds(b)
+        if kind in _SHIFTS:
+            return lowest >= 0 and highest < e.ty.dtype.bits
+        if max(-lowest, highest) < _SMALLER_THAN_A_SIZE:
+            return lowest > 0
+        return highest < 2**63 and facts.positive(b)
 
     def _may_go_wrong(self, e: Expr, facts: Facts) -> bool:
         """Whether an index division or shift that is undefined might do harm though it is unused.
@@ -307,6 +321,17 @@ class _Hider(Mutator):
 
 def _rebuilt(e: Expr, old: Expr, new: list[Expr]) -> Expr:
     return e if ir.all_same(old, new) else ir.with_children(e, new)
+
+
+def _moves_bool_vectors(s: Stmt) -> bool:
+    """TVM's CUDA printer gives each lane of such a vector two bytes, where a buffer gives it one."""
+    if type(s) is not tirx.For or s.kind != tirx.ForKind.VECTORIZED:
+        return False
+    inner = list(ir.substatements(s.body))
+    values = ir.subexpressions(*(e for part in inner for e in ir.parts(part)[0]))
+    moved = [e for e in values if type(e) is TensorLoad]
+    moved += [part.value for part in inner if type(part) is tirx.BufferStore]
+    return any(ir.dtype_of(e) == "bool" for e in moved)
 
 
 def _is_constant(e: Expr) -> bool:

@@ -42,7 +42,10 @@ class _Legalizer:
         if self._llvm:
             visits += [(prim.NE, self._not_equal), (prim.Let, self._let)]
         else:
-            visits.append(((prim.Cast, prim.Select), self._lane_by_lane))
+            visits += [
+                ((prim.Cast, prim.Select), self._lane_by_lane),
+                (prim.Broadcast, self._spread),
+            ]
         callbacks = [(kinds, self._memoised(visit)) for kinds, visit in visits]
         return tvm_ffi.structural_mutate(body, callbacks)
 
@@ -90,8 +93,8 @@ class _Legalizer:
             lane = prim.Ramp(ir.const(0, "int32"), ir.const(1, "int32"), e.lanes)
             steps = self._wrapping(prim.Mul, stride, ir.cast(ir.dtype_of(e), lane))
             return self._wrapping(prim.Add, base, steps)
-        if kind is prim.Broadcast:
-            return prim.Broadcast(self._integer(e.value, mutator), e.lanes)
+        if kind is prim.Broadcast and type(e.value) in _WRAPPING:
+            return mutator.mutate(prim.Broadcast(ir.keep(e.value, 0), e.lanes))
         if kind is prim.Let and not self._llvm:
             return prim.Let(e.var, mutator.mutate(e.value), self._integer(e.body, mutator))
         if kind is prim.Select and ir.lanes_of(ir.dtype_of(e)) != 1:  # both arms run
@@ -123,6 +126,14 @@ class _Legalizer:
         """TVM gives LLVM an ordered `!=`, which is false for NaN."""
         e = mutator.default_mutate(e)
         return prim.Not(prim.EQ(e.a, e.b)) if ir.is_float(ir.dtype_of(e.a)) else e
+
+    def _spread(self, e: Expr, mutator: Mutate) -> Expr:
+        """TVM's CUDA printer broadcasts only a literal to four bytes, and hiding folds fewer."""
+        e = mutator.default_mutate(e)
+        if ir.dtype_of(e) not in ("int8x4", "uint8x4") or type(e.value) is prim.IntImm:
+            return e
+        words = prim.Broadcast(prim.Cast("int32", e.value), e.lanes)
+        return self._with_fresh_loads(prim.Cast(e.ty, words))
 
     def _lane_by_lane(self, e: Expr, mutator: Mutate) -> Expr:
         e = mutator.default_mutate(e)
