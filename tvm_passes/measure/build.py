@@ -4,7 +4,7 @@ import dataclasses
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import Any, TypeAlias
 
 import tvm
 from tvm import tirx
@@ -18,7 +18,7 @@ from tvm_passes.pipeline import NAME, pass_context
 
 STOCK = "default"
 OURS = NAME
-Buildable = tvm.IRModule | tirx.PrimFunc
+Buildable: TypeAlias = tvm.IRModule | tirx.PrimFunc
 
 
 @contextmanager
