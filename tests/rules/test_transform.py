@@ -14,7 +14,8 @@ from benchmarks import operations
 from tests.rules.programs import CUDA
 from tvm_passes import Options, transform
 from tvm_passes.core.rewrite import Rule
-from tvm_passes.measure import build
+from tvm_passes.intrinsics import cuda, cuda_helpers
+from tvm_passes.measure import build, sass
 from tvm_passes.options import read_toml
 
 ROOT = Path(__file__).parents[2]
@@ -103,3 +104,18 @@ def test_what_each_operation_costs():
     }
     costs = operations.operation_costs(build.OURS)
     assert all(0 < costs[name] <= most[name] for name in most), costs
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+def test_nvrtc_accepts_every_helper(arch):
+    """The emulator runs only the models of the PTX instructions."""
+    source = "#include <cuda_fp16.h>\n#include <cuda_bf16.h>\n"
+    source += "using int64_t = long long;\nusing uint64_t = unsigned long long;\n"
+    for name, text in cuda_helpers.HELPERS.items():
+        result, parameters = re.search(r"__forceinline__ (.*) \w+\((.*)\)", text).groups()
+        names = ", ".join(parameter.split()[-1] for parameter in parameters.split(","))
+        source += cuda.self_contained(name, text)
+        source += f'extern "C" __global__ void test_{name}({result}* out, {parameters}) {{'
+        source += f" *out = {cuda_helpers.PREFIX}{name}({names}); }}\n"
+    assert set(sass.kernels(source, arch)) == {f"test_{name}" for name in cuda_helpers.HELPERS}

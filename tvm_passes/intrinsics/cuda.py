@@ -35,13 +35,13 @@ def _helper(scalar: str, result: DType, *operands: DType) -> tuple[str, str]:
         shapes = "".join("s" if operand.lanes == 1 else "v" for operand in operands)
         name = f"{scalar}_x{result.lanes}_{shapes}"
         source = _over_lanes(name, scalar, result, operands)
-    return name, _self_contained(name, source)
+    return name, self_contained(name, source)
 
 
-def _self_contained(name: str, source: str) -> str:
+def self_contained(name: str, source: str) -> str:
     """TVM emits helpers in no fixed order, so each carries those it calls, behind guards."""
     called = dict.fromkeys(re.findall(rf"\b{PREFIX}(\w+)", source))
-    before = "".join(_self_contained(other, HELPERS[other]) for other in called if other != name)
+    before = "".join(self_contained(other, HELPERS[other]) for other in called if other != name)
     guard = (PREFIX + name).upper()
     return f"#ifndef {guard}\n#define {guard}\n{before}{source}#endif\n"
 

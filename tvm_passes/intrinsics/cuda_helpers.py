@@ -134,11 +134,15 @@ for _name, _call in [
     ("maximum_nan", "__hmax{}_nan"),
     ("minimum_nan", "__hmin{}_nan"),
 ]:
-    for _dtype in ("float16", "bfloat16"):
-        for _suffix, _two in [("", ""), ("x2", "2")]:
-            _c = C_TYPES[_dtype] + _two
-            _body = f"return {_call.format(_two)}(a, b);"
-            _define(_c, f"{_name}_{_dtype}{_suffix}", f"{_c} a, {_c} b", _body)
+    for _dtype, _stem in [("float16", "half"), ("bfloat16", "bfloat16")]:
+        # Their own CPU code does not order the two zeros as the instructions do.
+        _c, _one = C_TYPES[_dtype], f"{_name}_{_dtype}"
+        _wide = f"@{_name}_float32(__{_stem}2float(a), __{_stem}2float(b))"
+        _body = _either(f"return {_call.format('')}(a, b);", f"return __float2{_stem}_rn({_wide});")
+        _define(_c, _one, f"{_c} a, {_c} b", _body)
+        _lanes = f"return {_c}2(@{_one}(a.x, b.x), @{_one}(a.y, b.y));"
+        _body = _either(f"return {_call.format('2')}(a, b);", _lanes)
+        _define(f"{_c}2", f"{_one}x2", f"{_c}2 a, {_c}2 b", _body)
 
 # Division
 
