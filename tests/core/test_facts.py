@@ -92,8 +92,10 @@ def scope(extents, condition, *roots):
     def points():
         for start in itertools.product(range(5), range(4), *data):
             at = dict(zip("nmuk", start, strict=True))
-            for at["i"] in range(outer(at)[0]):
-                for at["j"] in range(inner(at)[0]):
+            count = outer(at)[0]
+            for at["i"] in range(count):
+                inner_count = inner(at)[0]
+                for at["j"] in range(inner_count):
                     try:
                         if holds(at)[0]:
                             yield at, [compiled_root(at)[0] for compiled_root in functions]

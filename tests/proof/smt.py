@@ -104,7 +104,7 @@ class Model:
 
 
 def solve(*formulas, tries=6):
-    """z3.sat, unsat or unknown. Non-linear search is luck, so it restarts, within a fixed effort."""
+    """z3.sat, unsat or unknown. Non-linear search is luck, so it restarts, at a fixed effort."""
     for seed in range(tries):
         context = z3.Context()
         solver = z3.SimpleSolver(ctx=context)

@@ -11,7 +11,7 @@ from tvm import tirx
 from tvm_passes.core import ir
 
 MOST_DEPTH = 250  # statements and expressions, nested
-MOST_NODES = 1_000_000  # counting a shared expression at each use, as TVM's passes do
+MOST_NODES = 200_000  # counting a shared expression at each use, as TVM's passes do
 _FRAMES = 20 * MOST_DEPTH
 
 

@@ -1,0 +1,107 @@
+"""How the passes' own time and the build's memory grow with the input.
+
+Needs no GPU. Each build runs in a fresh process and stops at CUDA source.
+"""
+
+import resource
+import time
+from collections.abc import Callable
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+from benchmarks import workloads
+from benchmarks.command import Names, run
+from tvm_passes.cli import common
+from tvm_passes.core import ir
+from tvm_passes.core.passes import PREFIX
+from tvm_passes.measure import emulator, toolchain
+from tvm_passes.measure.build import build, source_only
+from tvm_passes.measure.worker import Worker
+
+TARGET_ARCH = "sm_90"
+
+
+def _kernel(body: Callable[[Any, Any, Any, Any], Any]) -> tvm.IRModule:
+    n, i = tirx.Var("n", "int64"), tirx.Var("i", "int64")
+    a, out = (tirx.decl_buffer((n,), "float32", name) for name in ("A", "out"))
+    axis = tirx.IterVar(tvm.ir.Range(n), i, tirx.IterVar.ThreadIndex, "blockIdx.x")
+    launch = tirx.AttrStmt(axis, "thread_extent", n, body(a, out, i, n))
+    return tvm.IRModule(
+        {"main": tirx.PrimFunc([a, out], launch).with_attr("global_symbol", "main")}
+    )
+
+
+def _chain(length: int, shared: bool) -> tvm.IRModule:
+    def body(a: Any, out: Any, i: Any, n: Any) -> Any:
+        e = a[i]
+        for k in range(length):
+            e = tirx.Add(e, e if shared else a[(i + k) % n])
+        return tirx.BufferStore(out, e, [i])
+
+    return _kernel(body)
+
+
+def _statements(count: int) -> tvm.IRModule:
+    return _kernel(
+        lambda a, out, i, n: ir.seq(
+            tirx.BufferStore(out, out[i] + a[(i * 3 + k) % n], [i]) for k in range(count)
+        )
+    )
+
+
+# Each with two sizes, of which the second makes about ten times as many nodes.
+SYNTHETIC: dict[str, tuple[Callable[[int], tvm.IRModule], int, int]] = {
+    "depth of one sum": (lambda size: _chain(size, shared=False), 24, 240),
+    "doublings of a shared sum": (lambda size: _chain(size, shared=True), 10, 13),
+    "statements in one kernel": (_statements, 100, 1000),
+}
+
+
+def _copies(name: str, count: int) -> tvm.IRModule:
+    functions = workloads.load(name, toolchain.cuda_target(TARGET_ARCH)).functions
+    copies = {f"{f}_{k}": func for f, func in functions.items() for k in range(count)}
+    return tvm.IRModule({f: func.with_attr("global_symbol", f) for f, func in copies.items()})
+
+
+def _peak_mib() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def _build(name: str, size: int) -> tuple[float, float, float]:
+    """CPU seconds in our passes and in the whole build, and the growth of peak memory in MiB."""
+    mod = SYNTHETIC[name][0](size) if name in SYNTHETIC else _copies(name, size)
+    spent: list[float] = []
+
+    @tvm.ir.instrument.pass_instrument
+    class Clock:
+        def run_before_pass(self, _: tvm.IRModule, info: Any) -> None:
+            if info.name.startswith(PREFIX):
+                spent.append(-time.process_time())
+
+        def run_after_pass(self, _: tvm.IRModule, info: Any) -> None:
+            if info.name.startswith(PREFIX):
+                spent[-1] += time.process_time()
+
+    memory, start = _peak_mib(), time.process_time()
+    with source_only(), tvm.transform.PassContext(instruments=[Clock()]):
+        build(mod, toolchain.cuda_target(TARGET_ARCH))
+    return sum(spent), time.process_time() - start, _peak_mib() - memory
+
+
+def main(names: Names = None) -> None:
+    inputs = {name: sizes for name, (_, *sizes) in SYNTHETIC.items()}
+    inputs |= {name: [1, 10] for name in workloads.named(names)}
+    table = common.table("input", "size", "passes (CPU s)", "build (CPU s)", "added memory (MiB)")
+    for name, sizes in inputs.items():
+        for size in sizes:
+            worker = Worker(emulator.install)
+            figures = worker.call(_build, name, size)
+            worker.close()
+            table.add_row(name.rpartition("/")[2], str(size), *(f"{x:.2f}" for x in figures))
+    common.out.print(table)
+
+
+if __name__ == "__main__":
+    run(main, __doc__)
