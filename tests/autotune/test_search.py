@@ -11,8 +11,9 @@ import tvm
 from tests.autotune.helpers import H100, matmul, scale
 from tvm_passes import Options
 from tvm_passes.autotune import search, space, store, targets, tasks
-from tvm_passes.autotune.schedules import replay
+from tvm_passes.autotune.schedules import replay, scheduled
 from tvm_passes.autotune.store import Trial
+from tvm_passes.measure.build import build, cuda_source
 
 
 @pytest.fixture
@@ -92,5 +93,7 @@ def test_a_mutation_changes_one_decision():
 
 @pytest.mark.slow
 def test_a_constant_half_matmul_gets_tensor_cores(start):
-    searcher, _ = start(matmul(128, 128, 128, "float16"), H100)
-    assert any("Tensorize" in json.dumps(trace) for trace in searcher.propose(32))
+    searcher, entry = start(matmul(128, 128, 128, "float16"), H100)
+    trace = next(trace for trace in searcher.propose(16) if "Tensorize" in json.dumps(trace))
+    target = targets.resolve(H100)
+    assert "mma" in cuda_source(build(scheduled(entry.task.func, trace, target), target))

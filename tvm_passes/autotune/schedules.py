@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import json
 from typing import Any
 
 import tvm
@@ -26,6 +27,11 @@ def load_tensor_intrinsics() -> None:
     for module in ("importlib._bootstrap", "importlib._bootstrap_external", "runpy"):
         inspect.modulesbyfile.setdefault(f"<frozen {module}>", module)
     importlib.import_module("tvm.s_tir.tensor_intrin")
+
+
+def as_json(trace: Trace) -> TraceJSON:
+    """TVM's two converters each leave something: one the index maps, the other the constants."""
+    return json.loads(json.dumps(trace.as_json(), default=lambda constant: constant.value))
 
 
 def replay(func: tirx.PrimFunc, trace: TraceJSON) -> Any:

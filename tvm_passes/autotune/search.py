@@ -19,7 +19,7 @@ from tvm.s_tir.meta_schedule import _ffi_api
 from tvm.target import Target
 
 from tvm_passes.autotune import shapes, space, targets
-from tvm_passes.autotune.schedules import UNTUNED, TraceJSON, replay
+from tvm_passes.autotune.schedules import UNTUNED, TraceJSON, as_json, replay
 from tvm_passes.autotune.store import Entry, Trial
 
 BATCH = 16
@@ -98,8 +98,7 @@ class Search:
             for candidate in candidates or []:
                 if (key := tvm_ffi.structural_hash(candidate.sch.mod)) not in self._seen:
                     self._seen.add(key)
-                    record = ms.database.TuningRecord(candidate.sch.trace, self._workload)
-                    self._ready.append(record.as_json()[0])
+                    self._ready.append(as_json(candidate.sch.trace))
         batch, self._ready = self._ready[:count], self._ready[count:]
         return batch
 

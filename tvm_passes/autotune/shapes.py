@@ -34,7 +34,7 @@ class Sample:
 
 
 def is_positive(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and value is not True and 0 < value < math.inf
+    return isinstance(value, numbers.Real) and value is not True and 0 < float(value) < math.inf
 
 
 def variables_in(node: Any) -> list[Var]:

@@ -2,13 +2,13 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 from tvm.target import Target
 
 from tvm_passes.measure import toolchain
 
-TargetLike = Target | str | Mapping[str, Any]
+TargetLike: TypeAlias = Target | str | Mapping[str, Any]
 
 # MetaSchedule needs these, and they hold on every GPU that CUDA supports.
 _CUDA_LIMITS = {"max_threads_per_block": 1024, "max_shared_memory_per_block": 49152}

@@ -3,7 +3,7 @@
 import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import tvm
 import tvm_ffi
@@ -16,7 +16,7 @@ from tvm_passes.autotune.schedules import is_default_schedule
 from tvm_passes.autotune.shapes import Point, Sample
 from tvm_passes.options import check_names
 
-Tunable = tirx.PrimFunc | tvm.IRModule | relax.Function
+Tunable: TypeAlias = tirx.PrimFunc | tvm.IRModule | relax.Function
 Shapes = Sequence[Sample | Mapping[str, int]]
 
 
