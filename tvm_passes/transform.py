@@ -43,7 +43,7 @@ __all__ = [
 
 def _holds(func: tirx.PrimFunc, kinds: tuple[type, ...]) -> bool:
     """Whether a node of these kinds occurs. TVM finds that out much faster than a rewriter."""
-    stop = tvm_ffi.VisitInterrupt()
+    stop = tvm_ffi.VisitInterrupt(True)
     return tvm_ffi.structural_walk(func.body, (kinds, lambda _: stop)) is not None
 
 

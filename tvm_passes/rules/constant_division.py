@@ -66,8 +66,9 @@ def half_by_two_multipliers(e: Expr, facts: Facts) -> Expr | None:
         return None
     if reciprocal.is_power_of_two(c):  # `low` would be 0, and inf * 0 is NaN
         return None
-    parts = [_factor(part, e, facts, "float32") for part in reciprocal.split_multiplier(c)]
-    return intrinsics.scale_split(e.a, *parts)
+    if (parts := reciprocal.split_multiplier(c)) is None:
+        return None
+    return intrinsics.scale_split(e.a, *(_factor(part, e, facts, "float32") for part in parts))
 
 
 @rule(Div, once=True)

@@ -50,13 +50,18 @@ def single_multiplier(c: float, dtype: str) -> float | None:
     return None
 
 
-def split_multiplier(c: float) -> tuple[float, float]:
+@functools.lru_cache(maxsize=4096)
+def split_multiplier(c: float) -> tuple[float, float] | None:
     """float32 (high, low) with the sign of c that add up to 1 / c, within a part in 2^36.
 
     c is a float16 and no power of two. `high` has 13 bits, so its product with a float16 is exact
-    in float32, and x * high + x * low is as good with an FMA as without.
+    in float32, and x * high + x * low is as good with an FMA as without. It too is tried on
+    every x.
     """
     exact = 1 / Fraction(c)
     step = Fraction(2) ** (math.frexp(exact)[1] - 13)
     high = math.trunc(exact / step) * step
-    return float(high), rounded(exact - high, "float32")
+    parts, x = (float(high), rounded(exact - high, "float32")), _magnitudes("float16")
+    with np.errstate(all="ignore"):
+        product, quotient = x * np.float32(parts[0]) + x * np.float32(parts[1]), x / np.float32(c)
+        return parts if np.array_equal(product.astype("f2"), quotient.astype("f2")) else None
