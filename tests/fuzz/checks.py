@@ -95,7 +95,10 @@ class PassAlone:
         counts[f"changed by {self.name}"] += 1
         if errors := type_errors(func.body):
             return "ill-typed", errors[0]
-        evaluate = Evaluator(func)
+        try:
+            evaluate = Evaluator(func)
+        except NotImplementedError as error:
+            return "unknown operation", str(error)
         for arguments, expected in _meanings(program, False):
             try:
                 if difference := _difference(expected, evaluate(arguments), counts):

@@ -51,15 +51,12 @@ def _known(lanes):
     return lanes[0]
 
 
-def _lanewise(function, first, second=None):
-    def unary(env):
-        return [x if x is UNSPECIFIED else function(x) for x in first(env)]
+def _lanewise(function, *operands):
+    def run(env):
+        lanes = zip(*[operand(env) for operand in operands], strict=True)
+        return [UNSPECIFIED if UNSPECIFIED in lane else function(*lane) for lane in lanes]
 
-    def binary(env):
-        pairs = zip(first(env), second(env), strict=True)
-        return [UNSPECIFIED if UNSPECIFIED in pair else function(*pair) for pair in pairs]
-
-    return unary if second is None else binary
+    return run
 
 
 def _variables(node):
@@ -280,7 +277,7 @@ class Evaluator:
             return lambda x: scalars.wrapped(~x, dtype)
         if (name, dtype, self._fast_math) == ("Div", "float32", True):
             return _approximate_quotient
-        if dtype in scalars.FLOATS:
+        if dtype in scalars.FLOATS and name in scalars.FLOAT_OPERATIONS:
             operation = scalars.FLOAT_OPERATIONS[name]
             return lambda a, b: operation(a, b, dtype)
         if name not in scalars.INTEGER_OPERATIONS:

@@ -189,6 +189,20 @@ def _integral(function):
     return lambda x, _: math.copysign(function(x), x) if math.isfinite(x) else x
 
 
+def _scale_split(x, high, low, dtype):
+    parts = (rounded(x * factor, "float32") for factor in (high, low))
+    return rounded(rounded(operator.add(*parts), "float32"), dtype)
+
+
+def _round_to_odd(x, dtype):
+    """Twelve significant bits, the last of which is set if any after it was."""
+    if x == 0 or not math.isfinite(x):
+        return float(x)
+    step = Fraction(2) ** (math.frexp(x)[1] - 12)
+    digits, rest = divmod(abs(Fraction(x)), step)
+    return math.copysign(rounded((digits | bool(rest)) * step, dtype), x)
+
+
 FUNCTIONS = {
     "floor": _integral(math.floor),
     "ceil": _integral(math.ceil),
@@ -199,6 +213,8 @@ FUNCTIONS = {
     "pow": lambda x, n, dtype: _multiply(x, x, dtype) if n == 2 else UNSPECIFIED,
     # The package's own operations, as its manual defines them.
     "saturate": cast,
+    "scale_split": _scale_split,
+    "round_to_odd": _round_to_odd,
     "verbatim": lambda x, _: x,
     "multiply": lambda a, b, dtype: rounded(a * b, dtype),
     "scale": lambda x, r, dtype: rounded(rounded(x * r, "float32"), dtype),

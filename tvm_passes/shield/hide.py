@@ -324,7 +324,7 @@ def _rebuilt(e: Expr, old: Expr, new: list[Expr]) -> Expr:
 
 
 def _moves_bool_vectors(s: Stmt) -> bool:
-    """TVM's CUDA printer gives each lane of such a vector two bytes, where a buffer gives it one."""
+    """TVM's CUDA printer gives each of their lanes two bytes, where a buffer gives it one."""
     if type(s) is not tirx.For or s.kind != tirx.ForKind.VECTORIZED:
         return False
     inner = list(ir.substatements(s.body))
