@@ -57,6 +57,14 @@ def test_contexts_nest_and_survive_an_error(sources):
             assert source() not in sources
 
 
+def test_one_context_can_be_entered_again(sources):
+    context = tvm_passes.pass_context()
+    for _ in range(2):
+        with context, context:
+            assert source() == sources[1]
+    assert source() == sources[0]
+
+
 def test_another_thread_stays_stock(sources):
     seen = []
     with tvm_passes.pass_context():

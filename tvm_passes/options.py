@@ -59,6 +59,13 @@ class Options:
             raise ValueError(f"{path}: {error}") from None
 
 
+def checked(options: Options | None) -> Options | None:
+    """An `options=` argument, or TypeError if it is something else."""
+    if options is not None and not isinstance(options, Options):
+        raise TypeError(f"options must be a tvm_passes.Options, not {type(options).__name__}")
+    return options
+
+
 def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
     """Parse a TOML file, with or without a byte-order mark. A ValueError names the file."""
     try:

@@ -1,8 +1,8 @@
 """Where each pass goes in TVM's build, and the two ways to switch the passes on."""
 
 import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+from contextlib import ExitStack
 from typing import Any
 
 from tvm.ir.transform import PassContext
@@ -10,7 +10,7 @@ from tvm.tirx.compilation_pipeline import PIPELINE_MAP, register_tir_pipeline
 
 from tvm_passes import index_passes, shield, transform
 from tvm_passes.core.passes import check_limits
-from tvm_passes.options import Options, activated, active_options
+from tvm_passes.options import Options, activated, active_options, checked
 from tvm_passes.splice import Pipeline, Step, spliced_pipeline
 from tvm_passes.tracing import note_host_code
 
@@ -46,20 +46,26 @@ def _intercept_default_pipeline() -> None:
     PIPELINE_MAP["s_tir"] = lambda: stock() if active_options() is None else pipeline()
 
 
-@contextmanager
-def pass_context(
-    *args: Any, options: Options | None = None, **kwargs: Any
-) -> Iterator[PassContext]:
-    """Enter a `PassContext` in which every build on this thread goes through the passes.
+class pass_context:
+    """A `PassContext` in which every build on this thread goes through the passes.
 
     Arguments other than `options` are `PassContext`'s own. Without `options`, those of an
-    enclosing `pass_context()` apply, or else the defaults.
+    enclosing `pass_context()` apply, or else the defaults. Like a `PassContext`, it can be entered
+    any number of times.
     """
-    if options is not None and not isinstance(options, Options):
-        raise TypeError(f"options must be a tvm_passes.Options, not {type(options).__name__}")
-    _intercept_default_pipeline()
-    with (
-        activated(options or active_options() or Options()),
-        PassContext(*args, **kwargs) as entered,
-    ):
-        yield entered
+
+    def __init__(self, *args: Any, options: Options | None = None, **kwargs: Any) -> None:
+        self._options = checked(options)
+        self._context = PassContext(*args, **kwargs)
+        self._open: dict[int, list[ExitStack]] = {}  # by thread
+
+    def __enter__(self) -> PassContext:
+        _intercept_default_pipeline()
+        with ExitStack() as stack:
+            stack.enter_context(activated(self._options or active_options() or Options()))
+            stack.enter_context(self._context)
+            self._open.setdefault(threading.get_ident(), []).append(stack.pop_all())
+        return self._context
+
+    def __exit__(self, *error: Any) -> None:
+        self._open[threading.get_ident()].pop().__exit__(*error)

@@ -8,6 +8,7 @@ import tvm
 import z3
 from tvm import tirx
 from tvm.ir import prim
+from tvm.script import tirx as T
 
 from tests.proof import smt
 from tests.proof.rules import facts_for
@@ -106,3 +107,15 @@ def test_data_divided_by_an_argument_of_any_value(cuda, dtype):
             by = max(divisor, 0) if d_up else divisor
             want = [expected(kind, max(x, 0) if x_up else x, by, dtype) for x in xs]
             assert row == want, (kind, x_up, by)
+
+
+def test_a_divisor_that_only_the_device_can_compute_stays_there(cuda):
+    @T.prim_func(s_tir=True)
+    def main(k: T.int32, A: T.Buffer((2,), "int32")):
+        for t in T.thread_binding(1, "threadIdx.x"):
+            A[t] = A[t] // T.call_pure_extern("int32", "__popc", k)
+            A[t + 1] = A[t + 1] // T.Cast("int32", T.sqrt(T.Cast("float32", k)))
+
+    program = cuda.build(main)
+    assert "multiplier" not in program.source
+    assert program(19, np.array([100, 100], "int32")).args[1].tolist() == [33, 25]

@@ -12,7 +12,7 @@ from tvm.target import Target
 from tvm_passes.core import limits, record
 from tvm_passes.core.facts import Facts
 from tvm_passes.core.rewrite import Rule, rewrite
-from tvm_passes.options import Options, active_options
+from tvm_passes.options import Options, active_options, checked
 
 PREFIX = "tvm_passes."
 AS_STOCK = "tvm_passes.as_stock"  # a function attribute: no pass of ours touches the function
@@ -60,8 +60,7 @@ def function_pass(
     `transform` gets each function for one of `targets`, with the facts at its entry. If it fails,
     the function stays as it was, with a warning, unless the build `required` the pass.
     """
-    if options is not None and not isinstance(options, Options):
-        raise TypeError(f"options must be a tvm_passes.Options, not {type(options).__name__}")
+    checked(options)
 
     def run(mod: tvm.IRModule, context: PassContext) -> tvm.IRModule:
         chosen = options or active_options() or Options()

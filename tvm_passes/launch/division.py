@@ -28,12 +28,17 @@ class _Divider:
         divides = atom.kind in ("div", "mod")
         return self.host.facts.positive(atom.args[1]) if divides else atom.kind != "opaque"
 
+    def _is_portable(self, e: Expr) -> bool:
+        """Whether a node gives the same value on the host, and cannot trap there."""
+        if not ir.dtype_of(e).startswith(("int", "uint", "bool")):
+            return False
+        if type(e) is Var:
+            return e in self._arguments
+        return ir.op_name(e) == ir.KEEP if type(e) is Call else type(e) not in ir.DIVISIONS
+
     def _on_host(self, d: Expr, facts: Facts) -> Expr | None:
         """The divisor, in variables of the host."""
-        if not facts.reads_memory(d) and all(
-            e in self._arguments if type(e) is Var else type(e) not in ir.DIVISIONS
-            for e in ir.subexpressions(d)
-        ):
+        if not facts.reads_memory(d) and all(map(self._is_portable, ir.subexpressions(d))):
             return d
         value = facts.terms(d)
         if self.host.is_fixed(value) and all(map(self._is_safe, value.nested_atoms())):
