@@ -45,6 +45,10 @@ def saturate(call: Expr) -> Expr:
     limits = np.iinfo(_element(call))
 
     def body(x: Expr) -> Expr:
+        if limits.bits <= np.finfo(_element(x)).nmant:  # the limits are exact, so clamp as floats
+            number = Select(LE(x, _like(x, math.inf)), x, _like(x, 0))
+            raised = tirx.Max(number, _like(x, limits.min))
+            return Cast(call.ty, tirx.Min(raised, _like(x, limits.max)))
         # Both thresholds are exact, as 0 or a power of two. NaN fails every comparison.
         below = Select(LE(x, _like(x, limits.min)), _like(call, limits.min), _like(call, 0))
         inside = Select(GT(x, _like(x, limits.min)), Cast(call.ty, x), below)
