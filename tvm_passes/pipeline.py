@@ -11,20 +11,40 @@ from tvm.tirx.compilation_pipeline import PIPELINE_MAP, register_tir_pipeline
 from tvm_passes import index_passes, shield, transform
 from tvm_passes.core.passes import check_limits
 from tvm_passes.options import Options, activated, active_options, checked
-from tvm_passes.splice import Pipeline, Step, spliced_pipeline
+from tvm_passes.splice import Pipeline, Step, after, before, spliced_pipeline
 from tvm_passes.tracing import note_host_code
 
 NAME = "tvm_passes"
 
 STEPS: list[Step] = [
-    Step(check_limits, "before", "s_tir.CanonicalizeLoop"),
-    Step(index_passes.fold_div_mod_early, "after", "tirx.FlattenBuffer"),
-    *transform.STEPS,
-    Step(index_passes.SkipEmptyLaunches, "before", "tirx.SplitHostDevice"),
-    Step(index_passes.NarrowIndices, "before", "tirx.SplitHostDevice"),
-    Step(index_passes.ExpandIndexDivision, "before", "tirx.SplitHostDevice"),
-    Step(index_passes.fold_div_mod_late, "before", "tirx.SplitHostDevice"),
-    Step(note_host_code, "after", "tirx.SplitHostDevice"),
+    *before("s_tir.CanonicalizeLoop", check_limits),
+    # These must see data before it is hidden, and constants before TVM's simplifier misfolds them.
+    # Casts go first, so that clamp_to_finite does not reach those that the others emit.
+    *after(
+        "s_tir.LowerCrossThreadReduction",
+        transform.NormalizeCasts,
+        transform.ExpandConstantDivision,
+        transform.ExpandPow,
+    ),
+    # Blocks are gone here, so conditions speak of loop variables, and nothing is unrolled yet.
+    *after(
+        "tirx.FlattenBuffer",
+        index_passes.fold_div_mod_early,
+        transform.SelectToMinMax,
+        transform.SimplifyControlFlow,
+        transform.RemoveUnitLoops,
+        transform.ExpandHalfDivision,
+    ),
+    *after("tirx.VectorizeLoop", transform.SimplifyRamps),
+    # No sooner: TVM places no barrier under a host `if`, and would inline the host's bindings.
+    *before(
+        "tirx.SplitHostDevice",
+        transform.SkipEmptyLaunches,
+        transform.NarrowIndices,
+        transform.ExpandIndexDivision,
+        index_passes.fold_div_mod_late,
+    ),
+    *after("tirx.SplitHostDevice", note_host_code),
     Step(index_passes.except_narrowed, "instead", "tirx.StmtSimplify", "device"),
     *shield.STEPS,
 ]

@@ -30,6 +30,14 @@ class Step:
     stage: Stage = "lower"
 
 
+def before(anchor: str, *makers: Callable[[], Pass], stage: Stage = "lower") -> list[Step]:
+    return [Step(make, "before", anchor, stage) for make in makers]
+
+
+def after(anchor: str, *makers: Callable[[], Pass], stage: Stage = "lower") -> list[Step]:
+    return [Step(make, "after", anchor, stage) for make in makers]
+
+
 def splice(passes: Sequence[Pass], steps: Sequence[Step]) -> list[Pass]:
     """Return `passes` with each step placed at the first pass that has its anchor's name."""
     waiting, result = list(steps), []

@@ -1,4 +1,4 @@
-"""The public passes, and where the pipeline runs them.
+"""The public passes.
 
 Each function returns an ordinary TVM module pass, which runs alone on scheduled or lowered TIR.
 It reads its target from the function or from `Target.current()`, and without `options` it takes
@@ -23,7 +23,6 @@ from tvm_passes.index_passes import (
 from tvm_passes.options import Options
 from tvm_passes.rules import cast, constant_division, half_division, logic, loops, pow, ramp, select
 from tvm_passes.rules.vector_loops import BranchRewriter
-from tvm_passes.splice import Step
 
 __all__ = [
     "ExpandConstantDivision",
@@ -104,19 +103,3 @@ def ExpandConstantDivision(options: Options | None = None) -> Pass:
 def ExpandPow(options: Options | None = None) -> Pass:
     """Compute small integer powers and pow(2, ceil(log2(x))) without a logarithm."""
     return rule_pass("ExpandPow", "expand_pow", pow.RULES, options=options)
-
-
-STEPS: list[Step] = [
-    # These must see data before it is hidden, and constants before TVM's simplifier misfolds them.
-    # Casts go first, so that clamp_to_finite does not reach those that the others emit.
-    *(
-        Step(make, "after", "s_tir.LowerCrossThreadReduction")
-        for make in (NormalizeCasts, ExpandConstantDivision, ExpandPow)
-    ),
-    # Blocks are gone here, so conditions speak of loop variables, and nothing is unrolled yet.
-    *(
-        Step(make, "after", "tirx.FlattenBuffer")
-        for make in (SelectToMinMax, SimplifyControlFlow, RemoveUnitLoops, ExpandHalfDivision)
-    ),
-    Step(SimplifyRamps, "after", "tirx.VectorizeLoop"),
-]

@@ -39,7 +39,7 @@ def needs_two_multipliers(divisors):
         (over("float32", 47), CUDA, {"inexact_reciprocal": True}, "inexact_reciprocal"),
         (over("float64", 47), LLVM, {"inexact_reciprocal": True}, "inexact_reciprocal"),
     ],
-    ids=str,
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_each_rule_fires(e, target, options, rule):
     result, fired = p.rewritten(ExpandConstantDivision, e, target, **options)
@@ -57,7 +57,7 @@ def test_each_rule_fires(e, target, options, rule):
         (Div(Cast("float32", i), FloatImm("float32", 47)), CUDA),
         (Div(FloatImm("float32", 47), FloatImm("float32", 47)), CUDA),
     ],
-    ids=str,
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_an_inexact_product_is_not_made_by_default(e, target):
     p.assert_stays(ExpandConstantDivision, e, target)
@@ -71,7 +71,7 @@ def test_an_inexact_product_is_not_made_by_default(e, target):
         Div(x, Var("y", "float32")),
         Div(Var("k", "int32"), IntImm("int32", 8)),
     ],
-    ids=str,
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_no_option_allows_these(e):
     p.assert_stays(ExpandConstantDivision, e, CUDA, inexact_reciprocal=True)
