@@ -1,6 +1,7 @@
 """Compares what the passes make of programs with what the evaluator says they mean."""
 
 import dataclasses
+import faulthandler
 import multiprocessing
 import os
 import resource
@@ -213,6 +214,7 @@ def _in_child(function, *args, cpu_seconds):
     receiver, sender = context.Pipe(duplex=False)
 
     def work():
+        faulthandler.disable()
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
         resource.setrlimit(resource.RLIMIT_CPU, (cpu_seconds, cpu_seconds))
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
