@@ -91,10 +91,12 @@ def round_to_odd(call: Expr) -> Expr:
         large = GE(tirx.abs(_as("float64", x)), _like(_as("float64", x), 2.0**53))
         return Select(large, sticky(x, 11), x)
 
-    x = call.args[0]
-    wide = _as("float64", _let(x, exact_in_float64) if _element(x).endswith("int64") else x)
-    bits = _let(tirx.reinterpret(_type_like(x, "uint64"), wide), lambda word: sticky(word, 41))
-    return _as("float32", tirx.reinterpret(wide.ty.dtype, bits))
+    def body(x: Expr) -> Expr:
+        wide = _as("float64", exact_in_float64(x) if _element(x).endswith("int64") else x)
+        bits = _let(tirx.reinterpret(_type_like(x, "uint64"), wide), lambda word: sticky(word, 41))
+        return _as("float32", tirx.reinterpret(wide.ty.dtype, bits))
+
+    return _let(call.args[0], body)
 
 
 def extremum(*, larger: bool, keep_nan: bool) -> Callable[[Expr], Expr]:
