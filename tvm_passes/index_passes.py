@@ -8,7 +8,7 @@ from tvm.ir.transform import Pass, PassContext
 from tvm_passes.core.facts import Facts
 from tvm_passes.core.ir import Stmt
 from tvm_passes.core.passes import function_pass, prim_funcs, rule_pass, with_functions
-from tvm_passes.launch import division, empty, launches, narrow
+from tvm_passes.launch import division, empty, launches, narrow, partial
 from tvm_passes.options import Options
 from tvm_passes.rules import divmod
 
@@ -37,6 +37,12 @@ def _launch_pass(
 def SkipEmptyLaunches(options: Options | None = None) -> Pass:
     """Launch a kernel only if each of its thread extents is positive."""
     return _launch_pass("SkipEmptyLaunches", "skip_empty_launches", empty.skip_if_empty, options)
+
+
+def skip_empty_launches_early() -> Pass:
+    """The part of SkipEmptyLaunches that must see thread loops where the program has them."""
+    transform = partial.keep_work_beside_empty_loops
+    return function_pass("SkipEmptyLaunches", "skip_empty_launches", transform, targets=("cuda",))
 
 
 def NarrowIndices(options: Options | None = None) -> Pass:

@@ -17,7 +17,12 @@ from tvm_passes.tracing import note_host_code
 NAME = "tvm_passes"
 
 STEPS: list[Step] = [
-    *before("s_tir.CanonicalizeLoop", check_limits),
+    *before(
+        "s_tir.CanonicalizeLoop",
+        check_limits,
+        index_passes.skip_empty_launches_early,
+        shield.prepare,
+    ),
     # These must see data before it is hidden, and constants before TVM's simplifier misfolds them.
     # Casts go first, so that clamp_to_finite does not reach those that the others emit.
     *after(
@@ -25,6 +30,7 @@ STEPS: list[Step] = [
         transform.NormalizeCasts,
         transform.ExpandConstantDivision,
         transform.ExpandPow,
+        shield.cover,  # no sooner, because that pass knows a reduction by the form of its update
     ),
     # Blocks are gone here, so conditions speak of loop variables, and nothing is unrolled yet.
     *after(
@@ -46,7 +52,8 @@ STEPS: list[Step] = [
     ),
     *after("tirx.SplitHostDevice", note_host_code),
     Step(index_passes.except_narrowed, "instead", "tirx.StmtSimplify", "device"),
-    *shield.STEPS,
+    *after("tirx.LowerIntrin", shield.uncover_host, stage="host"),
+    *after("tirx.LowerIntrin", shield.uncover_device, stage="device"),
 ]
 
 

@@ -165,3 +165,42 @@ def test_an_empty_scope_is_skipped_but_not_the_work_beside_it():
     store, scope = launch.body.seq
     assert type(store) is tirx.BufferStore
     assert str(scope.body.condition) == "0 < k"
+
+
+@pytest.mark.parametrize("thread", ["threadIdx.x", "blockIdx.y"])
+def test_work_beside_an_empty_thread_loop_is_done_and_the_loop_is_not(cuda, thread):
+    @T.prim_func(s_tir=True)
+    def main(k: T.int64, out: T.Buffer((2, 2), "int32")):
+        for i in T.thread_binding(2, "blockIdx.x"):
+            out[i, 0] = 5
+            for _ in T.thread_binding((k + 3) // 4, thread):
+                out[i, 1] = 6
+
+    program = cuda.build(main)
+    for k, row in ((0, [5, 0]), (1, [5, 6])):
+        assert program(k, np.zeros((2, 2), "int32")).args[1].tolist() == [row, row]
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        (lambda i, n, k: tirx.Select(i < 2, i * 8, (n - 1 - i) * 8), [0, 1, 2, 1, 0]),
+        (lambda i, n, k: tirx.min(i * 8, (n - 1 - i) * 8), [0, 1, 2, 1, 0]),
+        (lambda i, n, k: tirx.min(k[i].astype("int64") * 8, i * 8), [0, 1, 2, 3, 3]),
+    ],
+    ids=["select", "min", "loaded"],
+)
+def test_alignment_stays_in_sight_through_a_choice(cuda, row, expected):
+    @T.prim_func(s_tir=True)
+    def func(k: T.handle, a: T.handle, b: T.handle):
+        n = T.int64()
+        K, A = T.match_buffer(k, (n,), "int32"), T.match_buffer(a, (n * 8,), "float16")
+        B = T.match_buffer(b, (n * 8,), "float16")
+        for i in T.thread_binding(n, "blockIdx.x"):
+            for v in T.vectorized(T.int64(8)):
+                B[i * 8 + v] = A[row(i, n, K) + v]
+
+    x = np.arange(40, dtype="float16")
+    result = cuda.run(func, np.full(5, 3, "int32"), x, np.zeros_like(x))
+    np.testing.assert_array_equal(result.args[2], x.reshape(5, 8)[expected].ravel())
+    assert result.kernels == ["func_kernel"]

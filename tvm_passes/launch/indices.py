@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from tvm.ir import Var, prim
 
-from tvm_passes.core import intervals, ir
+from tvm_passes.core import ir
 from tvm_passes.core.algebra import NODES
 from tvm_passes.core.facts import Facts
 from tvm_passes.core.ir import Expr
@@ -49,6 +49,22 @@ def _constant(value: int) -> Narrow:
     if abs(value) > INT32_MAX:
         raise TooWide
     return Narrow(_int32(value), Terms.of(abs(value)))
+
+
+def _bounded(atom: Atom, e: Expr) -> Narrow:
+    """An atom with only constant bounds. Near the type's own, no sum with it would ever fit."""
+    if (size := max(-atom.lo, atom.hi)) > INT32_MAX // 2:
+        raise TooWide
+    return Narrow(ir.cast("int32", e), Terms.of(size))
+
+
+def _alignment(value: Terms) -> int:
+    """A number that divides `value`, counting what the operands of a min or max share."""
+
+    def of(atom: Atom) -> int:
+        return math.gcd(*map(_alignment, atom.args)) if atom.kind in ("min", "max", "mod") else 1
+
+    return math.gcd(*(c * math.prod(map(of, monomial)) for monomial, c in value.items.items()))
 
 
 def _times(a: Narrow, b: Narrow) -> Narrow:
@@ -160,7 +176,11 @@ class Indices:
             factor = math.gcd(varying.content, lanes)
             addends.append((factor, self._varying(varying.divide(factor)[0], facts)))
         addends += self._fixed_addends(value - varying)
-        return _total(addends) if addends else _constant(0)
+        total = _total(addends) if addends else _constant(0)
+        if (unit := math.gcd(_alignment(value), lanes)) > math.gcd(value.content, lanes):
+            multiple = prim.Mul(prim.Div(total.expr, _int32(unit)), _int32(unit))
+            return Narrow(multiple, total.magnitude, (total,))
+        return total
 
     def _varying(self, value: Terms, facts: Facts) -> Narrow:
         plain = all(map(self._is_plain, value.atoms()))
@@ -207,9 +227,7 @@ class Indices:
     def _atom(self, atom: Atom, facts: Facts) -> Narrow:
         if atom.kind == "var":
             if atom not in self._variables:
-                if not intervals.holds("int32", (atom.lo, atom.hi)):
-                    raise TooWide
-                return _node(ir.cast("int32", atom.expr), Terms.of(max(-atom.lo, atom.hi)))
+                return _bounded(atom, atom.expr)
             return self._variables[atom]
         plain = self._is_plain(atom)
         key = atom, None if plain else facts
@@ -226,9 +244,8 @@ class Indices:
         if atom.kind == "opaque":
             if operands:
                 return self.narrow(operands[0], facts)
-            if (size := max(-atom.lo, atom.hi)) > INT32_MAX:
-                raise TooWide
-            return Narrow(ir.cast("int32", self._wide(atom.expr, facts)), Terms.of(size))
+            _bounded(atom, atom.expr)  # before rewriting it adds to what the guard checks
+            return _bounded(atom, self._wide(atom.expr, facts))
         if atom.kind == "div":
             return self._quotient(operands[0], operands[1], facts)
         if atom.kind == "mod":

@@ -34,20 +34,24 @@ class _Narrower(Mutator):
         self._inlined: dict[Var, Expr] = {}
         self._done: dict[tuple[int, Facts], tuple[Expr, Expr]] = {}
 
-    def _narrow(self, e: Expr, facts: Facts) -> Narrow | None:
-        """A 64-bit index in 32 bits, if the host can check that it fits."""
+    def _narrow(self, e: Expr, facts: Facts, unit: int = 1) -> Narrow | None:
+        """A 64-bit index in 32 bits, if the host can check that it fits.
+
+        What it has in common with `unit` stays in sight, for it may be part of a vector's address.
+        """
         dtype = ir.dtype_of(e)
         if not dtype.startswith("int64") or facts.is_data(e):
             return None
         indices = self.indices
         try:
             if dtype == "int64":
-                return indices.narrow(facts.terms(e), facts)
+                value = facts.terms(e)
+                return indices.sum(value, facts, unit) if unit > 1 else indices.narrow(value, facts)
             if type(e) is Var and e in self._inlined:
                 return self._narrow(self._inlined[e], facts)
             if type(e) is prim.Broadcast:
-                value = indices.narrow(facts.terms(e.value), facts)
-                return Narrow(prim.Broadcast(value.expr, e.lanes), value.magnitude, (value,))
+                lane = indices.narrow(facts.terms(e.value), facts)
+                return Narrow(prim.Broadcast(lane.expr, e.lanes), lane.magnitude, (lane,))
             if type(e) is prim.Ramp and (count := ir.lanes_of(dtype)):
                 base = indices.sum(facts.terms(e.base), facts, count)
                 stride = indices.narrow(facts.terms(e.stride), facts)
@@ -97,7 +101,7 @@ class _Narrower(Mutator):
         if kind in ir.COMPARISONS:
             if (a := self._narrow(e.a, facts)) and (b := self._narrow(e.b, facts)):
                 return kind(self._use(a), self._use(b))
-        elif kind is not prim.Ramp and (value := self._narrow(e, facts)):
+        elif kind is not prim.Ramp and (value := self._narrow(e, facts, _WIDEST_VECTOR)):
             return self._widened(value, facts.terms(e), ir.dtype_of(e))
         elif kind is prim.Cast and (value := self._narrow(e.value, facts)):
             return ir.cast(ir.dtype_of(e), self._use(value))
@@ -162,6 +166,8 @@ class _Narrower(Mutator):
 
     def _bind(self, s: Stmt, facts: Facts) -> Stmt:
         facts.bind(s.var, s.value)
+        if s.var in self._inlined:  # bound again, by a copy of the same statement
+            self._done.clear()
         if ir.is_integer(ir.dtype_of(s.var)) and not facts.reads_memory(s.value):
             self._inlined[s.var] = s.value
             atom = facts.terms(s.var).atom

@@ -5,41 +5,35 @@ the very end, and spells out what C and LLVM leave undefined. `constants`, `shif
 prepare the ground. The passes share one name, so that they are switched off together.
 """
 
-import functools
-
 from tvm import tirx
 from tvm.ir.transform import Pass
 
 from tvm_passes.core.facts import Facts
-from tvm_passes.core.passes import Transform, function_pass
+from tvm_passes.core.passes import function_pass
 from tvm_passes.shield.bounds import pin_loop_bounds
 from tvm_passes.shield.constants import fold_integer_constants
 from tvm_passes.shield.hide import hide_data
 from tvm_passes.shield.legalize import legalize_data
 from tvm_passes.shield.shifts import bound_shift_counts
-from tvm_passes.splice import Step
 
 _HOSTS = ("llvm", "c", "cuda_host")
+_NAME, _SWITCH = "ProtectData", "protect_data"
 
 
-def _prepare(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
-    return pin_loop_bounds(bound_shift_counts(fold_integer_constants(func)), facts)
+def prepare() -> Pass:
+    def transform(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
+        return pin_loop_bounds(bound_shift_counts(fold_integer_constants(func)), facts)
+
+    return function_pass(_NAME, _SWITCH, transform)
 
 
-def _early(transform: Transform) -> Pass:
-    return function_pass("ProtectData", "protect_data", transform)
+def cover() -> Pass:
+    return function_pass(_NAME, _SWITCH, hide_data)
 
 
-def _last(*targets: str) -> Pass:
-    return function_pass(
-        "ProtectData", "protect_data", legalize_data, targets=targets, required=True
-    )
+def uncover_host() -> Pass:
+    return function_pass(_NAME, _SWITCH, legalize_data, targets=_HOSTS, required=True)
 
 
-STEPS: list[Step] = [
-    Step(functools.partial(_early, _prepare), "before", "s_tir.CanonicalizeLoop"),
-    # No sooner, because that pass recognises a reduction by the form of its update.
-    Step(functools.partial(_early, hide_data), "after", "s_tir.LowerCrossThreadReduction"),
-    Step(functools.partial(_last, *_HOSTS), "after", "tirx.LowerIntrin", "host"),
-    Step(functools.partial(_last, "cuda"), "after", "tirx.LowerIntrin", "device"),
-]
+def uncover_device() -> Pass:
+    return function_pass(_NAME, _SWITCH, legalize_data, targets=("cuda",), required=True)
