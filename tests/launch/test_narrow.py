@@ -194,13 +194,13 @@ def test_alignment_stays_in_sight_through_a_choice(cuda, row, expected):
     @T.prim_func(s_tir=True)
     def func(k: T.handle, a: T.handle, b: T.handle):
         n = T.int64()
-        K, A = T.match_buffer(k, (n,), "int32"), T.match_buffer(a, (n * 8,), "float16")
-        B = T.match_buffer(b, (n * 8,), "float16")
+        K, A = T.match_buffer(k, (n,), "int32"), T.match_buffer(a, (n * 16,), "float16")
+        B = T.match_buffer(b, (n * 16,), "float16")
         for i in T.thread_binding(n, "blockIdx.x"):
             for v in T.vectorized(T.int64(8)):
                 B[i * 8 + v] = A[row(i, n, K) + v]
 
-    x = np.arange(40, dtype="float16")
+    x = np.arange(80, dtype="float16")
     result = cuda.run(func, np.full(5, 3, "int32"), x, np.zeros_like(x))
-    np.testing.assert_array_equal(result.args[2], x.reshape(5, 8)[expected].ravel())
+    np.testing.assert_array_equal(result.args[2][:40], x.reshape(10, 8)[expected].ravel())
     assert result.kernels == ["func_kernel"]

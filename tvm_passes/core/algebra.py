@@ -183,7 +183,8 @@ class Algebra:
         return value if small else self._opaque_atom(e, interval)
 
     def _bitwise(self, e: Expr) -> Terms:
-        kind, dtype = type(e), ir.dtype_of(e)
+        kind: Any = type(e)
+        dtype = ir.dtype_of(e)
         if not ir.is_integer(dtype):
             return self._opaque_atom(e, None)
         a, b = self.terms(e.a), self.terms(e.b)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Hashable
+from typing import Any
 
 import tvm
 from tvm import tirx
@@ -128,7 +129,7 @@ class Nature:
         return known[0]
 
     def _structure(self, e: Expr) -> Hashable:
-        kind = type(e)
+        kind: Any = type(e)
         if kind in ir.BINARY:
             return kind, self.identity(e.a), self.identity(e.b)
         detail: Hashable = None
