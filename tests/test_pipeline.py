@@ -146,6 +146,12 @@ def test_a_function_past_the_depth_limit_is_stock_with_one_warning(llvm, past):
     assert not past or "main is nested more than" in str(caught[0].message)
 
 
+def test_the_kernels_of_such_a_function_are_stock_too(sources, monkeypatch):
+    monkeypatch.setattr(limits, "MOST_NODES", 5)
+    with pytest.warns(UserWarning, match="main has more than 5 nodes"):
+        assert source(tir_pipeline="tvm_passes") == sources[0]
+
+
 def test_sharing_does_not_make_a_pass_exponential(monkeypatch):
     func, visits, children = chain(21, shared=True), [], ir.children
     monkeypatch.setattr(ir, "children", lambda e: visits.append(e) or children(e))

@@ -9,7 +9,7 @@ from tvm.ir.transform import PassContext
 from tvm.tirx.compilation_pipeline import PIPELINE_MAP, register_tir_pipeline
 
 from tvm_passes import index_passes, shield, transform
-from tvm_passes.core.passes import check_limits
+from tvm_passes.core.passes import check_limits, mark_stock_kernels
 from tvm_passes.options import Options, activated, active_options, checked
 from tvm_passes.splice import Pipeline, Step, after, before, spliced_pipeline
 from tvm_passes.tracing import note_host_code
@@ -50,7 +50,7 @@ STEPS: list[Step] = [
         transform.ExpandIndexDivision,
         index_passes.fold_div_mod_late,
     ),
-    *after("tirx.SplitHostDevice", note_host_code),
+    *after("tirx.SplitHostDevice", mark_stock_kernels, note_host_code),
     Step(index_passes.except_narrowed, "instead", "tirx.StmtSimplify", "device"),
     *after("tirx.LowerIntrin", shield.uncover_host, stage="host"),
     *after("tirx.LowerIntrin", shield.uncover_device, stage="device"),

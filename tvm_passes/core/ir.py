@@ -245,6 +245,13 @@ def is_thread_scope(s: Stmt) -> bool:
     return type(s) is tirx.AttrStmt and s.attr_key == "thread_extent"
 
 
+def launched_kernel(s: Stmt) -> str | None:
+    """The name of the kernel that `s` launches, once SplitHostDevice has run."""
+    if type(s) is tirx.Evaluate and op_name(s.value) == "tirx.call_ffi_kernel":
+        return str(s.value.args[0].value)
+    return None
+
+
 def thread_var(s: Stmt) -> Var:
     """The variable that a `thread_extent` or `virtual_thread` attribute binds."""
     return s.node.var if isinstance(s.node, tirx.IterVar) else s.node

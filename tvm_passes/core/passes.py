@@ -9,7 +9,7 @@ from tvm import tirx
 from tvm.ir.transform import Pass, PassContext
 from tvm.target import Target
 
-from tvm_passes.core import limits, record
+from tvm_passes.core import ir, limits, record
 from tvm_passes.core.facts import Facts
 from tvm_passes.core.rewrite import Rule, rewrite
 from tvm_passes.options import Options, active_options, checked
@@ -122,3 +122,15 @@ def check_limits() -> Pass:
         return with_functions(mod, new)
 
     return tvm.transform.module_pass(run, opt_level=0, name=PREFIX + "CheckLimits")
+
+
+def mark_stock_kernels() -> Pass:
+    """A pass that hands the mark of `check_limits` on to the kernels split off a function."""
+
+    def run(mod: tvm.IRModule, _: PassContext) -> tvm.IRModule:
+        hosts = (func for _, func in prim_funcs(mod) if AS_STOCK in func.attrs)
+        names = {ir.launched_kernel(s) for host in hosts for s in ir.substatements(host.body)}
+        kernels = ((g, f) for g, f in prim_funcs(mod) if g.name_hint in names)
+        return with_functions(mod, {g: f.with_attr(AS_STOCK, True) for g, f in kernels})
+
+    return tvm.transform.module_pass(run, opt_level=0, name=PREFIX + "MarkStockKernels")

@@ -14,8 +14,6 @@ from tvm_passes.core.ir import Expr, Stmt
 from tvm_passes.core.nature import buffer_parameters
 from tvm_passes.options import check_names
 
-LAUNCH = "tirx.call_ffi_kernel"
-
 
 def _truncated(a: Any, b: Any) -> Any:
     return a / b if isinstance(a, float) else abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
@@ -33,12 +31,6 @@ _OPERATIONS: dict[Any, Callable[..., Any]] = {
     "prim.ceil": math.ceil, "tirx.floor": math.floor, "prim.log2": math.log2,
     ir.KEEP: lambda value, _: value, ir.LIKELY: lambda value: value,
 }  # fmt: skip
-
-
-def _launch_of(s: Stmt) -> str | None:
-    if type(s) is tirx.Evaluate and ir.op_name(s.value) == LAUNCH:
-        return str(s.value.args[0].value)
-    return None
 
 
 class _Follower:
@@ -81,9 +73,9 @@ class _Follower:
     def run(self, s: Stmt) -> None:
         if type(s) is tirx.Bind:
             self._values[s.var] = s.value
-        elif (kernel := _launch_of(s)) is not None:
+        elif (kernel := ir.launched_kernel(s)) is not None:
             self.kernels.append(kernel)
-        elif not any(map(_launch_of, ir.substatements(s))):
+        elif not any(map(ir.launched_kernel, ir.substatements(s))):
             return
         elif type(s) is tirx.IfThenElse:
             if (branch := s.then_case if self.value(s.condition) else s.else_case) is not None:

@@ -14,11 +14,11 @@ from tvm_passes import intrinsics
 from tvm_passes.core import ir
 from tvm_passes.core.facts import Facts
 from tvm_passes.core.ir import Expr, Stmt
+from tvm_passes.core.memory import Memory, written_by
 from tvm_passes.core.rewrite import Rewriter, rewrite, rule
 from tvm_passes.core.walk import Mutator
 from tvm_passes.rules import constants
 from tvm_passes.rules.targets import has_ampere_floats
-from tvm_passes.shield.memory import Memory, written_by
 
 
 def _expands(e: Expr, facts: Facts) -> bool:

@@ -12,8 +12,8 @@ from tvm.ir import TensorLoad, Var, prim
 from tvm_passes.core import ir
 from tvm_passes.core.facts import Facts
 from tvm_passes.core.ir import Expr, Stmt
+from tvm_passes.core.memory import Memory, written_by
 from tvm_passes.core.walk import Mutator, with_parts
-from tvm_passes.shield.memory import Memory, written_by
 
 
 def pin_loop_bounds(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:

@@ -21,9 +21,9 @@ from tvm_passes import intrinsics
 from tvm_passes.core import ir
 from tvm_passes.core.facts import Facts
 from tvm_passes.core.ir import Expr, Stmt
+from tvm_passes.core.memory import Memory, written_by
 from tvm_passes.core.walk import Mutator, with_parts
 from tvm_passes.shield import marks
-from tvm_passes.shield.memory import Memory, written_by
 
 _ADDRESS_TYPES = ("int32", "int64")
 _INT32_MAX = 2**31 - 1
