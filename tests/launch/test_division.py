@@ -119,3 +119,17 @@ def test_a_divisor_that_only_the_device_can_compute_stays_there(cuda):
     program = cuda.build(main)
     assert "multiplier" not in program.source
     assert program(19, np.array([100, 100], "int32")).args[1].tolist() == [33, 25]
+
+
+def test_nested_divisions_in_conditions_build(cuda):
+    @T.prim_func(s_tir=True)
+    def main(k: T.int32, d: T.int32, A: T.Buffer((8,), "int32")):
+        for t in T.thread_binding(8, "threadIdx.x"):
+            x = T.meta_var((t - 3) * (t - 5))
+            if x // k % d < 1:
+                A[t] = T.Select((x % k + x // d) // k <= 0, x, 7)
+
+    t = np.arange(8)
+    x = (t - 3) * (t - 5)
+    want = np.where(x // 2 % 3 < 1, np.where((x % 2 + x // 3) // 2 <= 0, x, 7), -9)
+    assert cuda.run(main, 2, 3, np.full(8, -9, "int32")).args[2].tolist() == want.tolist()

@@ -186,6 +186,14 @@ def variables(*roots: Expr) -> list[Var]:
     return [e for e in subexpressions(*roots) if type(e) is Var]
 
 
+def store(buffer: Var, value: Expr, indices: Sequence[Expr]) -> Stmt:
+    """A store. TVM's NarrowDataType can leave one with a narrower value than its buffer holds."""
+    dtype, element = dtype_of(value), element_of(str(buffer.dtype))
+    if is_integer(dtype) and is_integer(element) and element_of(dtype) != element:
+        value = prim.Cast(with_lanes(element, lanes_of(dtype)), value)
+    return tirx.BufferStore(buffer, value, list(indices))
+
+
 def no_op() -> Stmt:
     return tirx.Evaluate(prim.IntImm("int32", 0))
 

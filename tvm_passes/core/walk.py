@@ -86,7 +86,7 @@ def with_parts(s: Stmt, exprs: list[Expr], stmts: list[Stmt]) -> Stmt:
     """A statement like `s` with other parts, in the order of `ir.parts`."""
     match s:
         case tirx.BufferStore():
-            return tirx.BufferStore(s.buffer, exprs[0], exprs[1:], s.span)
+            return ir.store(s.buffer, exprs[0], exprs[1:])
         case tirx.SeqStmt():
             return ir.seq(stmts)
         case tirx.For():

@@ -85,18 +85,17 @@ def round_to_odd(call: Expr) -> Expr:
         """Clear the low bits, and set the one above them if any was set."""
         low = _like(word, 2**count - 1)
         marked = tirx.BitwiseOr(word, Add(BitwiseAnd(word, low), low))
-        return tirx.BitwiseXor(marked, BitwiseAnd(marked, low))
+        return tirx.LShift(tirx.RShift(marked, _like(word, count)), _like(word, count))
 
     def exact_in_float64(x: Expr) -> Expr:
         large = GE(tirx.abs(_as("float64", x)), _like(_as("float64", x), 2.0**53))
         return Select(large, sticky(x, 11), x)
 
-    def body(x: Expr) -> Expr:
-        wide = _as("float64", exact_in_float64(x) if _element(x).endswith("int64") else x)
-        bits = _let(tirx.reinterpret(_type_like(x, "uint64"), wide), lambda word: sticky(word, 41))
-        return _as("float32", tirx.reinterpret(wide.ty.dtype, bits))
-
-    return _let(call.args[0], body)
+    # No Let: in a condition, TVM's Analyzer binds an integer one twice, and aborts if they differ.
+    x = call.args[0]
+    wide = _as("float64", exact_in_float64(x) if _element(x).endswith("int64") else x)
+    bits = sticky(tirx.reinterpret(_type_like(x, "uint64"), wide), 41)
+    return _as("float32", tirx.reinterpret(wide.ty.dtype, bits))
 
 
 def extremum(*, larger: bool, keep_nan: bool) -> Callable[[Expr], Expr]:

@@ -140,7 +140,7 @@ class _Narrower(Mutator):
     def stmt(self, s: Stmt, facts: Facts) -> Stmt:
         if type(s) is tirx.BufferStore:
             indices = [self.index(i, facts) for i in s.indices]
-            return tirx.BufferStore(s.buffer, self.expr(s.value, facts), indices)
+            return ir.store(s.buffer, self.expr(s.value, facts), indices)
         if type(s) is tirx.Bind:
             return self._bind(s, facts)
         if type(s) is tirx.For and s.kind != tirx.ForKind.THREAD_BINDING:
