@@ -6,7 +6,7 @@ They are calls until the last moment, so that TVM's simplifier never sees their 
 import enum
 
 from tvm import tirx
-from tvm.ir import Var, prim
+from tvm.ir import prim
 
 from tvm_passes.core import ir
 from tvm_passes.core.ir import Expr
@@ -36,6 +36,11 @@ def by_multiplier(form: Form, x: Expr, d: Expr, multiplier: Expr, shift: Expr) -
         d = ir.const_like(1, d)  # not needed, so the kernel need not be passed it
     args = [x, d, multiplier, shift, ir.const(int(form), "int32")]
     return ir.call(BY_MULTIPLIER, args, ir.dtype_of(x))
+
+
+def repeats_its_dividend(e: Expr) -> bool:
+    """Whether `e` is a division whose lowering writes the dividend out many times."""
+    return ir.op_name(e) == BY_MULTIPLIER and bool(e.args[-1].value & ~int(Form.REMAINDER))
 
 
 def _unsigned(e: Expr) -> Expr:
@@ -83,9 +88,9 @@ def _quotient(form: Form, x: Expr, d: Expr, multiplier: Expr, shift: Expr) -> Ex
 
 
 def lower_by_multiplier(call: Expr) -> Expr:
-    value, d, multiplier, shift, code = call.args
+    # No Let for x: in a condition, TVM's Analyzer binds one twice, and aborts if the two differ.
+    x, d, multiplier, shift, code = call.args
     form, dtype = Form(code.value), ir.dtype_of(call)
-    x = Var("dividend", dtype) if form else value
     result = _quotient(form, x, d, multiplier, shift)
     if Form.REMAINDER in form:
         result = prim.Sub(_unsigned(x), prim.Mul(result, _unsigned(d)))
@@ -93,7 +98,7 @@ def lower_by_multiplier(call: Expr) -> Expr:
     if Form.ZERO_DIVISOR in form:
         zero = ir.const(0, dtype)
         result = prim.Select(prim.EQ(d, zero), zero, result)
-    return prim.Let(x, value, result) if form else result
+    return result
 
 
 def _lower_quotient(call: Expr) -> Expr:
