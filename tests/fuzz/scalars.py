@@ -211,6 +211,7 @@ FUNCTIONS = {
     "isnan": lambda x, _: x != x,
     "likely": lambda x, _: x,
     "pow": lambda x, n, dtype: _multiply(x, x, dtype) if n == 2 else UNSPECIFIED,
+    "power2": lambda x, dtype: _multiply(x, x, dtype),  # what ExpandPow makes of that
     # The package's own operations, as its manual defines them.
     "saturate": cast,
     "scale_split": _scale_split,

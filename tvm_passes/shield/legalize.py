@@ -40,11 +40,12 @@ class _Legalizer:
     def run(self, body: ir.Stmt) -> ir.Stmt:
         visits: list[tuple[Any, Any]] = [(Call, self._call), ((prim.Div, prim.Mod), self._division)]
         if self._llvm:
-            visits += [(prim.NE, self._not_equal), (prim.Let, self._let)]
+            visits += [(prim.NE, self._not_equal), (prim.Let, self._let), (tirx.Bind, self._bind)]
         else:
             visits += [
                 ((prim.Cast, prim.Select), self._lane_by_lane),
                 (prim.Broadcast, self._spread),
+                (prim.Not, self._negation),
             ]
         callbacks = [(kinds, self._memoised(visit)) for kinds, visit in visits]
         return tvm_ffi.structural_mutate(body, callbacks)
@@ -114,6 +115,17 @@ class _Legalizer:
     def _let(self, e: Expr, mutator: Mutate) -> Expr:
         plain = _without_bindings(e)
         return mutator.default_mutate(e) if plain is None else mutator.mutate(plain)
+
+    def _bind(self, s: ir.Stmt, mutator: Mutate) -> ir.Stmt:
+        """TVM's LLVM back end aborts on a bound vector comparison that it can decide."""
+        s = mutator.default_mutate(s)
+        is_mask = ir.dtype_of(s.var).startswith("boolx")
+        return tirx.Bind(s.var, self._opaque(s.value)) if is_mask else s
+
+    def _negation(self, e: Expr, mutator: Mutate) -> Expr:
+        """CUDA's vectors have no `!`."""
+        e = mutator.default_mutate(e)
+        return e if ir.lanes_of(ir.dtype_of(e)) == 1 else prim.EQ(e.a, ir.const_like(0, e))
 
     def _once(self, value: Expr, use: Callable[[Expr], Expr]) -> Expr:
         """`use(value)`, which may repeat it."""

@@ -1,0 +1,26 @@
+"""Seeds on which a long run once failed. A change to the generator gives them other programs."""
+
+from collections import Counter
+
+import pytest
+
+from tests.fuzz.campaign import one_pass_on
+from tests.fuzz.checks import CudaBuild, LlvmBuild, PassAlone
+from tests.fuzz.generator import generate
+
+CASES = {
+    "an index cast to bfloat16 in a condition": (LlvmBuild(level=0), 379, False),
+    "a bound vector comparison that TVM can decide": (LlvmBuild(level=3), 5993, False),
+    "a square, through ExpandPow alone": (PassAlone("ExpandPow"), 4553, False),
+    "a vector store that TVM narrowed": (CudaBuild(), 510, True),
+    "a signed division by multiplier in a condition": (CudaBuild(), 6510, True),
+    "a negated vector": (CudaBuild(options=one_pass_on(275)), 5506, True),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_passes_now(case):
+    check, seed, threads = CASES[case]
+    counts = Counter()
+    assert [failure.summary for failure in check([generate(seed, threads=threads)], counts)] == []
+    assert counts
