@@ -41,6 +41,7 @@ STEPS: list[Step] = [
         transform.RemoveUnitLoops,
         transform.ExpandHalfDivision,
     ),
+    *after("tirx.NarrowDataType", shield.repair_stores),
     *after("tirx.VectorizeLoop", transform.SimplifyRamps),
     # No sooner: TVM places no barrier under a host `if`, and would inline the host's bindings.
     *before(

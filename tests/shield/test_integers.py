@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import tvm
 from tvm import tirx
+from tvm.script import tirx as T
 from tvm.tirx import Cast, Select
 
 from tests.fuzz.scalars import INTEGERS
@@ -186,3 +187,13 @@ def test_a_computed_byte_is_broadcast(device):
         return [x + (constant(100, x) + Cast("int8", tirx.Mul(tirx.const(7), tirx.const(9))))]
 
     check(device, [edges("int8")], formulas, lambda x: [x + np.int8(100) + np.int8(63)], lanes=4)
+
+
+def test_an_index_stored_as_a_vector_keeps_its_buffers_width(llvm):
+    @T.prim_func(s_tir=True)
+    def main(out: T.Buffer((T.int64(3), T.int64(4)), "int64")):
+        for b in range(T.int64(3)):
+            out[b, T.int64(0) : T.int64(4)] = T.Broadcast(b, 4)
+
+    result = llvm.run(main, np.full((3, 4), -1, "int64"))
+    assert result.args[0].tolist() == [[0] * 4, [1] * 4, [2] * 4]

@@ -15,6 +15,7 @@ from tvm_passes.shield.constants import fold_integer_constants
 from tvm_passes.shield.hide import hide_data
 from tvm_passes.shield.legalize import legalize_data
 from tvm_passes.shield.shifts import bound_shift_counts
+from tvm_passes.shield.stores import widen_stored_values
 
 _HOSTS = ("llvm", "c", "cuda_host")
 _NAME, _SWITCH = "ProtectData", "protect_data"
@@ -29,6 +30,10 @@ def prepare() -> Pass:
 
 def cover() -> Pass:
     return function_pass(_NAME, _SWITCH, hide_data)
+
+
+def repair_stores() -> Pass:
+    return function_pass(_NAME, _SWITCH, widen_stored_values)
 
 
 def uncover_host() -> Pass:
