@@ -197,3 +197,17 @@ def test_an_index_stored_as_a_vector_keeps_its_buffers_width(llvm):
 
     result = llvm.run(main, np.full((3, 4), -1, "int64"))
     assert result.args[0].tolist() == [[0] * 4, [1] * 4, [2] * 4]
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_a_quotient_is_compared_with_a_limit_that_cannot_be_scaled(llvm, dtype):
+    highest = np.iinfo(dtype).max
+    n, i = tirx.Var("n", dtype), tirx.Var("i", dtype)
+    out = tirx.decl_buffer((n, 2), "int32", "out")
+    tests = [i // 8 <= tirx.const(highest, dtype), i // 8 < tirx.const(highest // 4 + 1, dtype)]
+    stores = [
+        tirx.IfThenElse(test, tirx.BufferStore(out, tirx.const(1, "int32"), [i, k]), None)
+        for k, test in enumerate(tests)
+    ]
+    loop = tirx.For(i, tirx.const(0, dtype), n, tirx.ForKind.SERIAL, tirx.SeqStmt(stores))
+    assert llvm.run(tirx.PrimFunc([out], loop), np.zeros((20, 2), "int32")).args[0].all()

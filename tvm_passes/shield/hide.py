@@ -37,6 +37,17 @@ def hide_data(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
     return _Hider(func).function(func, facts).with_attr(marks.HIDDEN, True)
 
 
+def _overflows_if_scaled(comparison: Expr) -> bool:
+    """TVM turns `x // 8 < c` into `x < c * 8`, whether or not the type holds that."""
+    limits = [abs(x.value) + 1 for x in ir.children(comparison) if type(x) is prim.IntImm]
+    dtype = ir.dtype_of(comparison.a)
+    if not limits or dtype not in _ADDRESS_TYPES:
+        return False
+    divisors = (x.b for x in ir.subexpressions(comparison) if type(x) in (prim.FloorDiv, prim.Div))
+    scale = math.prod(abs(d.value) for d in divisors if type(d) is prim.IntImm)
+    return scale > 1 and max(limits) * scale > ir.range_of(dtype)[1]
+
+
 class _Hider(Mutator):
     def __init__(self, func: tirx.PrimFunc) -> None:
         self._func = func
@@ -127,6 +138,8 @@ class _Hider(Mutator):
                 return self._operation(e, facts)
             if kind in (prim.Div, prim.Mod) and self._in_vector(e) and not facts.nonneg(e.a):
                 return self._operation(e, facts)  # TVM divides a ramp as if it never changed sign
+            if kind in ir.COMPARISONS and _overflows_if_scaled(e):
+                return self._operation(e, facts)
         return self.inside_expr(e, facts)
 
     def _in_vector(self, e: Expr) -> bool:
