@@ -63,7 +63,8 @@ def test_vectors_and_math(cuda, dtype):
 
 @pytest.mark.parametrize(("threads", "rows"), [(32, 1), (8, 4), (128, 2), (24, 1)])
 def test_reductions_across_threads(cuda, threads, rows):
-    a, k = te.placeholder((8, 300), "int32", "A"), te.reduce_axis((0, 300), "k")
+    # Exact floats. TVM also sums idle lanes' uninitialised values, which in int32 may overflow.
+    a, k = te.placeholder((8, 300), "float32", "A"), te.reduce_axis((0, 300), "k")
     b = te.compute((8,), lambda i: te.sum(a[i, k], k), "B")
     schedule = tvm.s_tir.Schedule(te.create_prim_func([a, b]))
     row, inner = schedule.get_loops(schedule.get_sblock("B"))
@@ -71,8 +72,8 @@ def test_reductions_across_threads(cuda, threads, rows):
     schedule.bind(block, "blockIdx.x")
     schedule.bind(row, "threadIdx.y")
     schedule.bind(schedule.split(inner, [None, threads])[1], "threadIdx.x")
-    values = np.random.default_rng(0).integers(-99, 99, (8, 300), "int32")
-    result = cuda.run(schedule.mod, values, np.zeros(8, "int32"), pipeline=STOCK)
+    values = np.random.default_rng(0).integers(-99, 99, (8, 300)).astype("float32")
+    result = cuda.run(schedule.mod, values, np.zeros(8, "float32"), pipeline=STOCK)
     np.testing.assert_array_equal(result.args[1], values.sum(1))
 
 
