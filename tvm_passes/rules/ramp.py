@@ -94,7 +94,9 @@ def ramp_product(e: Expr, facts: Facts) -> Expr | None:
             if _span_fits(
                 e, facts.terms(a) * facts.terms(k), facts.terms(s) * facts.terms(k), facts
             ):
-                return _vector(_scalar(Mul, a, k, facts), _scalar(Mul, s, k, facts), e)
+                product = _vector(_scalar(Mul, a, k, facts), _scalar(Mul, s, k, facts), e)
+                # Data times 0 must stay data, or dividing it by 0 would lose its meaning.
+                return product if facts.is_data(product) == facts.is_data(e) else None
     return None
 
 
