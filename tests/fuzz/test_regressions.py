@@ -12,7 +12,6 @@ CASES = {
     "an index cast to bfloat16 in a condition": (LlvmBuild(level=0), 379, False),
     "a bound vector comparison that TVM can decide": (LlvmBuild(level=3), 5993, False),
     "a quotient compared with the largest int64": (LlvmBuild(level=3), 9073, False),
-    "data times 0, divided by 0": (PassAlone("SimplifyRamps"), 9364, False),
     "a square, through ExpandPow alone": (PassAlone("ExpandPow"), 4553, False),
     "a vector store that TVM narrowed": (CudaBuild(), 510, True),
     "a signed division by multiplier in a condition": (CudaBuild(), 6510, True),

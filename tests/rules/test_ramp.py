@@ -132,3 +132,8 @@ def test_a_load_through_a_symbolic_remainder_is_one_vector_load(cuda):
             program(x, np.zeros(32, "float32"), np.zeros(3, "int8")).args[1].tolist()
             == np.resize(x, 32).tolist()
         )
+
+
+def test_data_times_zero_stays_data():
+    zero = Broadcast(ir.const(0, "int32"), 2)
+    p.assert_stays(SimplifyRamps, Mul(Broadcast(Var("data", "int32"), 2), zero))
