@@ -211,3 +211,41 @@ def test_a_quotient_is_compared_with_a_limit_that_cannot_be_scaled(llvm, dtype):
     ]
     loop = tirx.For(i, tirx.const(0, dtype), n, tirx.ForKind.SERIAL, tirx.SeqStmt(stores))
     assert llvm.run(tirx.PrimFunc([out], loop), np.zeros((20, 2), "int32")).args[0].all()
+
+
+@pytest.mark.parametrize("kind", [tirx.ForKind.UNROLLED, tirx.ForKind.VECTORIZED])
+def test_an_index_is_cast_to_bool(device, kind):
+    (out,), k = buffers_like([np.zeros(4, "int32")]), tirx.Var("k", "int32")
+    store = tirx.BufferStore(out, tirx.Select(Cast("bool", k * 2 - 2), k + 5, k), [k])
+    func = kernel(device, [out], lambda _: tirx.For(k, 0, 4, kind, store))
+    assert device.run(func, np.zeros(4, "int32")).args[0].tolist() == [5, 1, 7, 8]
+
+
+@pytest.mark.parametrize("form", ["statement", "expression", "common subexpression"])
+def test_a_comparison_of_lanes_is_bound(device, form):
+    arrays = [np.zeros(8, "int32")] * 2
+    outs = buffers_like(arrays)
+
+    def body(i):
+        mask, low = tirx.Var("mask", "bool"), i % 4 < 2
+        value = Cast("int32", low if form == "common subexpression" else mask) * 10 + i
+        stores = [tirx.BufferStore(out, value, [i]) for out in outs]
+        if form == "expression":
+            return tirx.BufferStore(outs[0], tirx.Let(mask, low, value), [i])
+        return tirx.SeqStmt([tirx.Bind(mask, low), *stores] if form == "statement" else stores)
+
+    result = device.run(kernel(device, outs, body, 8, lanes=4), *arrays)
+    assert result.args[0].tolist() == [10, 11, 2, 3, 14, 15, 6, 7]
+
+
+def test_a_shift_count_that_is_known_to_be_small_is_not_checked(emulator):
+    words, out = buffers_like([array("uint32", 0, 0), np.zeros(16, "uint32")])
+
+    def nibble(i):
+        count = Cast("uint32", i % 8) * tirx.const(4, "uint32")
+        return tirx.BufferStore(out, (words[i // 8] >> count) & tirx.const(15, "uint32"), [i])
+
+    program = emulator.build(kernel(emulator, [words, out], nibble, 16))
+    assert "min(" not in program.source.partition("__global__")[2]
+    result = program(array("uint32", 0x76543210, 0xFEDCBA98), np.zeros(16, "uint32"))
+    assert result.args[1].tolist() == list(range(16))

@@ -13,7 +13,7 @@ import tvm_passes
 from tests.shield.programs import array, buffers_like, elementwise, kernel
 from tvm_passes import Options
 from tvm_passes.measure.devices import STOCK
-from tvm_passes.shield.constants import fold_integer_constants
+from tvm_passes.shield.casts import prepare_casts
 
 X, BIG = array("float32", 0.25, 1.75), array("float32", 12582912, 12582912)
 ALL_OFF = Options(**{field.name: False for field in dataclasses.fields(Options)})
@@ -57,7 +57,7 @@ def test_a_logarithm_of_a_constant_is_an_index(llvm, n, folded):
     log = tvm.ir.Call("prim.log2", [tirx.FloatImm("float32", n)], ret_ty="float32")
     value = Cast("int32", tvm.ir.Call("prim.ceil", [log], ret_ty="float32"))
     (out,) = buffers_like([np.zeros(1, "int32")])
-    func = fold_integer_constants(kernel(llvm, [out], lambda i: tirx.BufferStore(out, value, [i])))
+    func = prepare_casts(kernel(llvm, [out], lambda i: tirx.BufferStore(out, value, [i])))
     stored = func.body.body.value
     assert stored.same_as(value) if folded is None else stored.value == folded
 

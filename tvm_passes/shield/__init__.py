@@ -1,7 +1,7 @@
 """Keeps TVM's simplifier, and the compilers after it, from treating data as they treat indices.
 
 `hide` puts data behind identity calls for the length of the build. `legalize` takes them away at
-the very end, and spells out what C and LLVM leave undefined. `constants`, `shifts` and `bounds`
+the very end, and spells out what C and LLVM leave undefined. `casts`, `shifts` and `bounds`
 prepare the ground. The passes share one name, so that they are switched off together.
 """
 
@@ -11,7 +11,7 @@ from tvm.ir.transform import Pass
 from tvm_passes.core.facts import Facts
 from tvm_passes.core.passes import function_pass
 from tvm_passes.shield.bounds import pin_loop_bounds
-from tvm_passes.shield.constants import fold_integer_constants
+from tvm_passes.shield.casts import prepare_casts
 from tvm_passes.shield.hide import hide_data
 from tvm_passes.shield.legalize import legalize_data
 from tvm_passes.shield.shifts import bound_shift_counts
@@ -23,7 +23,7 @@ _NAME, _SWITCH = "ProtectData", "protect_data"
 
 def prepare() -> Pass:
     def transform(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
-        return pin_loop_bounds(bound_shift_counts(fold_integer_constants(func)), facts)
+        return pin_loop_bounds(bound_shift_counts(prepare_casts(func)), facts)
 
     return function_pass(_NAME, _SWITCH, transform)
 

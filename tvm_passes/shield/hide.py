@@ -100,8 +100,8 @@ class _Hider(Mutator):
     def _binding(self, e: Expr, facts: Facts) -> Expr:
         """A value that TVM may put in the place of a variable."""
         dtype = ir.dtype_of(e)
-        if dtype == "bool":
-            return self._condition(e, facts)
+        if dtype.startswith("bool"):
+            return self._operand(e, facts) if self._is_mask(e) else self._condition(e, facts)
         if dtype in _ADDRESS_TYPES and facts.is_data(e):
             return self._addend(e, facts)
         return self.expr(e, facts)
@@ -131,8 +131,11 @@ class _Hider(Mutator):
             return _rebuilt(e, ir.children(e), [self._condition(e.condition, facts), *arms])
         if kind is Call:
             return self._call(e, facts)
+        if kind is prim.Let and self._is_mask(e.value):
+            facts.bind(e.var, e.value)
+            return prim.Let(e.var, self._operand(e.value, facts), self.expr(e.body, facts))
         if kind in ir.BINARY or kind in (prim.Cast, prim.BitwiseNot, prim.Ramp):
-            if facts.is_data(e):
+            if facts.is_data(e) or (kind is prim.Cast and self._is_mask(e.value)):
                 return self._operation(e, facts)
             if (kind in ir.DIVISIONS or kind in _SHIFTS) and self._may_go_wrong(e, facts):
                 return self._operation(e, facts)
@@ -144,6 +147,10 @@ class _Hider(Mutator):
 
     def _in_vector(self, e: Expr) -> bool:
         return self._vectorized or ir.lanes_of(ir.dtype_of(e)) != 1
+
+    def _is_mask(self, e: Expr) -> bool:
+        """TVM's Analyzer aborts on a bound value in which it sees a comparison of vectors."""
+        return ir.dtype_of(e).startswith("bool") and self._in_vector(e)
 
     def _float_constant(self, e: Expr, facts: Facts) -> Expr:
         if facts.target_kind == "cuda" and (literal := intrinsics.literal(e)) is not e:
@@ -202,16 +209,21 @@ class _Hider(Mutator):
             result = self._float_operation(e, facts, set())
         else:
             new = [self._operand(operands[0], facts)]
-            for b in operands[1:]:
-                new.append(
-                    self.expr(b, facts) if self._in_range(e, facts) else self._operand(b, facts)
-                )
+            new += [self._second_operand(e, b, facts) for b in operands[1:]]
             if kind in ir.COMPARISONS and source.startswith("bool"):  # llvm compares them as floats
                 new = [prim.Cast(ir.with_lanes("int32", ir.lanes_of(source)), x) for x in new]
             result = ir.with_children(e, new)
         if ir.is_float(ir.dtype_of(e)):
             return _in_bf16_steps(result)
         return self._keep(result)
+
+    def _second_operand(self, e: Expr, b: Expr, facts: Facts) -> Expr:
+        """A divisor or shift count that is left in a `keep` will be checked at run time."""
+        if self._in_range(e, facts):
+            return self.expr(b, facts)
+        if type(e) in _SHIFTS and _is_small_count(e, facts):  # compilers drop this mask
+            return prim.BitwiseAnd(self._operand(b, facts), ir.const_like(e.ty.dtype.bits - 1, b))
+        return self._operand(b, facts)
 
     def _float_operation(self, e: Expr, facts: Facts, bare: set[Var]) -> Expr:
         """`bare` collects the buffers whose loads are in view of one another."""
@@ -252,9 +264,9 @@ class _Hider(Mutator):
         if facts.is_data(b) and not _is_constant(b):
             return False
         # A branch's condition does not count for a small one: TVM folds both arms as it unrolls.
-        lowest, highest = facts.bounds(b)
         if kind in _SHIFTS:
-            return lowest >= 0 and highest < e.ty.dtype.bits
+            return _is_small_count(e, facts)
+        lowest, highest = facts.bounds(b)
         if max(-lowest, highest) < _SMALLER_THAN_A_SIZE:
             return lowest > 0
         return highest < 2**63 and facts.positive(b)
@@ -334,6 +346,11 @@ class _Hider(Mutator):
 
 def _rebuilt(e: Expr, old: Expr, new: list[Expr]) -> Expr:
     return e if ir.all_same(old, new) else ir.with_children(e, new)
+
+
+def _is_small_count(shift: Expr, facts: Facts) -> bool:
+    lowest, highest = facts.bounds(shift.b)
+    return bool(lowest >= 0 and highest < shift.ty.dtype.bits)
 
 
 def _moves_bool_vectors(s: Stmt) -> bool:

@@ -1,6 +1,7 @@
-"""Folds the integer constants that TVM's operators spell in floats, before floats are hidden.
+"""Rewrites the casts that TVM must, or cannot, fold to a constant.
 
-Its sort and scan kernels write 7 as `int64(ceil(log2(128.0)))`, and build their indices on that.
+Its sort and scan kernels write 7 as `int64(ceil(log2(128.0)))` and build their indices on that, so
+it is folded before floats are hidden. It aborts on `bool(2)`, so that becomes `2 != 0`.
 """
 
 import math
@@ -26,12 +27,14 @@ _FUNCTIONS: dict[str | None, Callable[[float], float | None]] = {
 }
 
 
-def fold_integer_constants(func: tirx.PrimFunc) -> tirx.PrimFunc:
+def prepare_casts(func: tirx.PrimFunc) -> tirx.PrimFunc:
     body = tvm_ffi.structural_map(func.body, (prim.Cast, _folded))
     return func if body.same_as(func.body) else func.with_body(body)
 
 
 def _folded(e: Expr) -> Expr:
+    if ir.dtype_of(e).startswith("bool") and ir.is_integer(ir.dtype_of(e.value)):
+        return prim.NE(e.value, ir.const_like(0, e.value))
     if ir.op_name(e.value) not in _FUNCTIONS or ir.dtype_of(e) not in ("int32", "int64"):
         return e
     value = _value(e.value)
