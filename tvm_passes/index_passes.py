@@ -1,13 +1,9 @@
 """The passes on index arithmetic. `tvm_passes.transform` makes them public."""
 
-from collections.abc import Callable
-
 import tvm
 from tvm.ir.transform import Pass, PassContext
 
-from tvm_passes.core.facts import Facts
-from tvm_passes.core.ir import Stmt
-from tvm_passes.core.passes import function_pass, prim_funcs, rule_pass, with_functions
+from tvm_passes.core.passes import Transform, function_pass, prim_funcs, rule_pass, with_functions
 from tvm_passes.launch import division, empty, launches, narrow, partial
 from tvm_passes.options import Options
 from tvm_passes.rules import divmod
@@ -27,16 +23,14 @@ def fold_div_mod_late() -> Pass:
     return rule_pass("FoldDivMod", "fold_div_mod", divmod.SIGNS)
 
 
-def _launch_pass(
-    name: str, switch: str, replace: Callable[[Stmt, Facts], Stmt], options: Options | None
-) -> Pass:
-    transform = launches.for_each_launch(replace)
+def _launch_pass(name: str, switch: str, transform: Transform, options: Options | None) -> Pass:
     return function_pass(name, switch, transform, options=options, targets=("cuda", None))
 
 
 def SkipEmptyLaunches(options: Options | None = None) -> Pass:
     """Launch a kernel only if each of its thread extents is positive."""
-    return _launch_pass("SkipEmptyLaunches", "skip_empty_launches", empty.skip_if_empty, options)
+    transform = launches.for_each_launch(empty.skip_if_empty)
+    return _launch_pass("SkipEmptyLaunches", "skip_empty_launches", transform, options)
 
 
 def skip_empty_launches_early() -> Pass:
@@ -52,7 +46,8 @@ def NarrowIndices(options: Options | None = None) -> Pass:
 
 def ExpandIndexDivision(options: Options | None = None) -> Pass:
     """Divide by a value that is fixed for the launch with a multiplier from the host."""
-    return _launch_pass("ExpandIndexDivision", "expand_index_division", division.expand, options)
+    transform = launches.for_each_launch(division.expand)
+    return _launch_pass("ExpandIndexDivision", "expand_index_division", transform, options)
 
 
 def except_narrowed(simplify: Pass) -> Pass:

@@ -9,8 +9,9 @@ from tvm.ir.transform import PassContext
 from tvm.tirx.compilation_pipeline import PIPELINE_MAP, register_tir_pipeline
 
 from tvm_passes import index_passes, shield, transform
-from tvm_passes.core.passes import check_limits, mark_stock_kernels
+from tvm_passes.core.passes import AS_STOCK, check_limits, hand_on_marks
 from tvm_passes.options import Options, activated, active_options, checked
+from tvm_passes.shield.marks import ALIASED
 from tvm_passes.splice import Pipeline, Step, after, before, spliced_pipeline
 from tvm_passes.tracing import note_host_code
 
@@ -32,6 +33,7 @@ STEPS: list[Step] = [
         transform.ExpandPow,
         shield.cover,  # no sooner, because that pass knows a reduction by the form of its update
     ),
+    *before("s_tir.CompactBufferAllocation", shield.allow_compaction),
     # Blocks are gone here, so conditions speak of loop variables, and nothing is unrolled yet.
     *after(
         "tirx.FlattenBuffer",
@@ -41,8 +43,9 @@ STEPS: list[Step] = [
         transform.RemoveUnitLoops,
         transform.ExpandHalfDivision,
     ),
-    *after("tirx.NarrowDataType", shield.repair_stores),
+    *after("tirx.NarrowDataType", shield.repair),
     *after("tirx.VectorizeLoop", transform.SimplifyRamps),
+    *before("s_tir.HoistIfThenElse", shield.guard_hoisting),
     # No sooner: TVM places no barrier under a host `if`, and would inline the host's bindings.
     *before(
         "tirx.SplitHostDevice",
@@ -51,7 +54,7 @@ STEPS: list[Step] = [
         transform.ExpandIndexDivision,
         index_passes.fold_div_mod_late,
     ),
-    *after("tirx.SplitHostDevice", mark_stock_kernels, note_host_code),
+    *after("tirx.SplitHostDevice", lambda: hand_on_marks(AS_STOCK, ALIASED), note_host_code),
     Step(index_passes.except_narrowed, "instead", "tirx.StmtSimplify", "device"),
     *after("tirx.LowerIntrin", shield.uncover_host, stage="host"),
     *after("tirx.LowerIntrin", shield.uncover_device, stage="device"),

@@ -4,12 +4,15 @@ import dataclasses
 import faulthandler
 import multiprocessing
 import os
+import re
 import resource
 import warnings
 from collections import Counter
 
 import numpy as np
 import tvm
+import tvm_ffi
+from tvm import tirx
 
 import tvm_passes
 from tests.fuzz import scalars
@@ -20,6 +23,8 @@ from tvm_passes.measure.build import OURS, STOCK, build
 from tvm_passes.measure.devices import Crash, Device
 
 UNDEFINED_INDEX = ("Find divide by zero", "exceeds range of int32")
+# On a CPU, CUDA's header rounds a 64-bit integer to bfloat16 by casting it to a float and back.
+BEYOND_THE_EMULATOR = re.compile(r"cuda_bf16\.hpp.* (1\.84467e\+19|9\.22337e\+18) is outside")
 
 
 @dataclasses.dataclass
@@ -35,12 +40,23 @@ class Failure:
 
     def __str__(self):
         inputs = "\n".join(" ".join(repr(a).split()) for a in self.program.inputs[0])
-        return f"{self.summary}\n{self.program.func.script()}\n{inputs}"
+        return f"{self.summary}\n{script(self.program.func)}\n{inputs}"
 
     def recurs(self, program):
         """The same kind of failure on another program, or None."""
         found = self.check([program], Counter()) if _meanings(program, False) else []
         return found[0] if found and found[0].kind == self.kind else None
+
+
+def script(func):
+    """TVM's printer aborts on a division by the constant 0, so that is shown as a variable."""
+
+    def printable(e):
+        is_zero = type(e.b) is tirx.IntImm and e.b.value == 0
+        return type(e)(e.a, tirx.Var("zero", e.b.ty)) if is_zero else e
+
+    divisions = tirx.FloorDiv, tirx.FloorMod, tirx.Div, tirx.Mod
+    return func.with_body(tvm_ffi.structural_map(func.body, (divisions, printable))).script()
 
 
 def _meanings(program, fast_math):
@@ -125,6 +141,9 @@ class _Build:
         except Exception as error:
             if len(programs) == 1 and self._stock_refuses_too(programs, error):
                 counts["refused by stock too, for an undefined index"] += 1
+                return []
+            if len(programs) == 1 and BEYOND_THE_EMULATOR.search(str(error)):
+                counts["not emulated: the largest 64-bit integers to bfloat16"] += 1
                 return []
             if len(programs) == 1:
                 return [Failure(programs[0], self, type(error).__name__, _last_line(error))]

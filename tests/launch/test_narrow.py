@@ -204,3 +204,26 @@ def test_alignment_stays_in_sight_through_a_choice(cuda, row, expected):
     result = cuda.run(func, np.full(5, 3, "int32"), x, np.zeros_like(x))
     np.testing.assert_array_equal(result.args[2][:40], x.reshape(10, 8)[expected].ravel())
     assert result.kernels == ["func_kernel"]
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_a_loaded_row_is_addressed_in_32_bits_while_the_table_is_small(cuda, dtype):
+    rows, columns = (tirx.Var(name, dtype) for name in ("rows", "columns"))
+    table, keys = te.placeholder((rows, columns), "uint8", "table"), te.placeholder((2,), "int64")
+    out = te.compute((2, 4), lambda i, j: table[keys[i] - 2**40, j], "out")
+    program = cuda.build(scheduled(table, keys, out))
+    for count, kernels in ((2, FAST), (2047, FAST), (2050, FALLBACK)):
+        big = Sparse((count, 2**20), "uint8", {3: 7, (count - 1) * 2**20 + 1: 8})
+        result = program(big, np.array([0, count - 1]) + 2**40, np.ones((2, 4), "uint8"))
+        assert result.args[2].tolist() == [[0, 0, 0, 7], [0, 8, 0, 0]]
+        assert result.kernels == kernels
+
+
+def test_the_parts_of_a_loaded_address_may_overflow_32_bits(cuda):
+    @T.prim_func(s_tir=True)
+    def main(k: T.Buffer((3,), "int64"), out: T.Buffer((T.int64(8), T.int64(4)), "int32")):
+        for t in T.thread_binding(T.int64(4), "threadIdx.x"):
+            out[k[0] * k[1] + k[2] // T.int64(2**33), t] = 1
+
+    result = cuda.run(main, np.array([2**20, 2**9, (5 - 2**29) * 2**33]), np.zeros((8, 4), "int32"))
+    assert result.args[1].sum(axis=1).tolist() == [0, 0, 0, 0, 0, 4, 0, 0]

@@ -5,12 +5,15 @@ import importlib
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tvm
+from tvm import tirx
 from tvm.script import tirx as T
 
 import tvm_passes
 from benchmarks import operations
+from tests.fuzz.evaluator import Evaluator
 from tests.rules.programs import CUDA
 from tvm_passes import Options, transform
 from tvm_passes.core.rewrite import Rule
@@ -119,3 +122,13 @@ def test_nvrtc_accepts_every_helper(arch):
         source += f'extern "C" __global__ void test_{name}({result}* out, {parameters}) {{'
         source += f" *out = {cuda_helpers.PREFIX}{name}({names}); }}\n"
     assert set(sass.kernels(source, arch)) == {f"test_{name}" for name in cuda_helpers.HELPERS}
+
+
+@pytest.mark.parametrize("bound", [False, True])
+def test_data_that_may_wrap_does_not_turn_into_an_index(bound):
+    out, x = tirx.decl_buffer((1,), "int32", "out"), tirx.Var("x", "int32")
+    choice = tirx.Select(tirx.LT(out[0], out[0]), out[0], tirx.const(2**30, "int32"))
+    store = tirx.BufferStore(out, tirx.Mul(x if bound else choice, 6), [0])
+    func = tirx.PrimFunc([out], tirx.SeqStmt([tirx.Bind(x, choice), store]) if bound else store)
+    result = tvm_passes.transform.SimplifyControlFlow()(tvm.IRModule({"f": func}))["f"]
+    assert Evaluator(result)([np.ones(1, "int32")]) == [[-(2**31)]]

@@ -1,7 +1,11 @@
 """Small programs for the tests of the shield, as loops or as CUDA threads."""
 
+import textwrap
+
 import numpy as np
+import tvm
 from tvm import ir, tirx
+from tvm.script import tirx as T
 
 from tests.fuzz import scalars
 
@@ -72,3 +76,13 @@ def constant(value, like):
 
 def if_then_else(test, a, b):
     return ir.Call("prim.if_then_else", [test, a, b], ret_ty=a.ty)
+
+
+def script(device, parameters, body, attrs=None):
+    """A function from TVMScript text. On CUDA, one block runs it, unless it binds threads."""
+    body = textwrap.dedent(body).strip("\n")
+    if device.name != "llvm" and "thread_binding" not in body:
+        body = 'for _ in T.thread_binding(1, "blockIdx.x"):\n' + textwrap.indent(body, "    ")
+    source = f"@T.prim_func(s_tir=True)\ndef main({parameters}):\n{textwrap.indent(body, '    ')}\n"
+    names = {"T": T, "ints": lambda *shape: T.Buffer(shape, "int32")}
+    return tvm.script.from_source(source, names).with_attr(attrs or {})

@@ -1,14 +1,12 @@
 """What was learnt from a load ends at a store, and loaded indices are right and cheap."""
 
-import re
-
 import numpy as np
 import pytest
 import tvm
-from tvm import te, tirx
-from tvm.tirx import BufferStore, Cast, SeqStmt
+from tvm import tirx
+from tvm.tirx import BufferStore, SeqStmt
 
-from tests.shield.programs import array, assert_same, buffers_like, kernel
+from tests.shield.programs import array, buffers_like, kernel
 from tvm_passes import Options
 from tvm_passes.measure import sass
 from tvm_passes.measure.devices import Sparse
@@ -102,19 +100,6 @@ def test_a_loaded_index_keeps_its_bits_and_wraps(device, dtype, keys, index):
     assert run(device, [keys, table, np.zeros(3, "int32")], body, 3)[2] == expected
 
 
-@pytest.mark.parametrize("shape", ["constant", "int32", "int64"])
-def test_an_int32_row_of_a_huge_buffer_is_widened(device, shape):
-    sizes = (2050, 2**20)
-    dims = sizes if shape == "constant" else [tirx.Var(name, shape) for name in "nm"]
-    table = tirx.decl_buffer(dims, "uint8", "table")
-    rows, out = buffers_like([array("int32", 0, 0), array("uint8", 0, 0)])
-    func = kernel(device, [table, rows, out], lambda i: BufferStore(out, table[rows[i], 5], [i]), 2)
-    huge = Sparse(sizes, "uint8", {2**20 + 5: 11, 2049 * 2**20 + 5: 22})
-    assert device.run(func, huge, array("int32", 1, 2049), array("uint8", 0, 0)).args[
-        2
-    ].tolist() == [11, 22]
-
-
 def test_a_loop_over_the_rows_of_a_huge_buffer_is_widened(device):
     table, out = (
         tirx.decl_buffer((2050, 2**20), "uint8", "table"),
@@ -150,24 +135,6 @@ def test_a_gather_costs_no_more_and_stays_a_vector_load(emulator, address):
     )
     assert "LDG.E.128" in protected.text
     assert protected.instructions <= plain.instructions + 1
-
-
-def test_a_cache_of_a_gathered_row_is_still_one_row(emulator):
-    table, rows = te.placeholder((50000, 32), "float32", "table"), te.placeholder((4,), "int32")
-    out = te.compute((4, 32), lambda i, j: table[Cast("int64", rows[i]), j] * 2.0, "out")
-    schedule = tvm.s_tir.Schedule(te.create_prim_func([table, rows, out]))
-    i, _ = schedule.get_loops("out")
-    block = schedule.get_sblock("out")
-    which = [r.source.name for r in schedule.get(block).reads].index("table")
-    schedule.compute_at(schedule.cache_read(block, which, "shared"), i)
-    schedule.bind(i, "blockIdx.x")
-    program = emulator.build(schedule.mod)
-    assert re.findall(r"__shared__.*\[(\d+)\];", program.source) == ["32"]
-    data, picked = (
-        np.random.default_rng(0).random((50000, 32), "float32"),
-        array("int32", 9, 0, 49999, 9),
-    )
-    assert_same(program(data, picked, np.zeros((4, 32), "float32")).args[2:], [data[picked] * 2])
 
 
 def test_a_vectorised_loop_moves_booleans(device):

@@ -226,7 +226,7 @@ def parts(s: Stmt) -> tuple[Sequence[Expr], Sequence[Stmt]]:
             return (s.min, s.extent), (s.body,)
         case tirx.IfThenElse():
             return (s.condition,), [b for b in (s.then_case, s.else_case) if b is not None]
-        case tirx.Bind() | tirx.Evaluate():
+        case tirx.Bind() | tirx.Evaluate() | tirx.Return():
             return (s.value,), ()
         case tirx.AttrStmt():
             return (s.value,), (s.body,)
@@ -235,7 +235,10 @@ def parts(s: Stmt) -> tuple[Sequence[Expr], Sequence[Stmt]]:
         case tvm.s_tir.SBlockRealize():
             return (*s.iter_values, s.predicate), (s.block,)
         case tvm.s_tir.SBlock():
-            return (), [b for b in (s.init, s.body) if b is not None]
+            corners = [axis.min for match in s.match_buffers for axis in match.source.region]
+            return corners, [b for b in (s.init, s.body) if b is not None]
+        case tirx.AssertStmt():
+            return (s.condition,), ()
     return (), ()
 
 
@@ -246,6 +249,12 @@ def substatements(root: Stmt) -> Iterator[Stmt]:
         s = stack.pop()
         yield s
         stack.extend(reversed(parts(s)[1]))
+
+
+def viewed_by(declaration: Stmt) -> Expr:
+    """The buffer whose memory a `DeclBuffer` names. None for any other pointer."""
+    data = declaration.data
+    return data.args[0] if op_name(data) == "tirx.buffer_data" else None
 
 
 def is_thread_scope(s: Stmt) -> bool:

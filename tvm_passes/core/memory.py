@@ -20,9 +20,12 @@ class Memory:
             elif type(s) is s_tir.SBlock:
                 self._separate.update(s.alloc_buffers)
 
+    def is_view(self, buffer: Var) -> bool:
+        return buffer not in self._separate
+
     def may_change(self, buffer: Var, written: set[Var]) -> bool:
         """Whether storing to the buffers `written` can change a cell of `buffer`."""
-        if buffer not in self._separate:
+        if self.is_view(buffer):
             return bool(written)
         if buffer in written or not written <= self._separate:
             return True

@@ -124,13 +124,15 @@ def check_limits() -> Pass:
     return tvm.transform.module_pass(run, opt_level=0, name=PREFIX + "CheckLimits")
 
 
-def mark_stock_kernels() -> Pass:
-    """A pass that hands the mark of `check_limits` on to the kernels split off a function."""
+def hand_on_marks(*marks: str) -> Pass:
+    """A pass that copies these attributes of a function to the kernels split off it."""
 
     def run(mod: tvm.IRModule, _: PassContext) -> tvm.IRModule:
-        hosts = (func for _, func in prim_funcs(mod) if AS_STOCK in func.attrs)
-        names = {ir.launched_kernel(s) for host in hosts for s in ir.substatements(host.body)}
-        kernels = ((g, f) for g, f in prim_funcs(mod) if g.name_hint in names)
-        return with_functions(mod, {g: f.with_attr(AS_STOCK, True) for g, f in kernels})
+        for mark in marks:
+            hosts = (func for _, func in prim_funcs(mod) if mark in func.attrs)
+            names = {ir.launched_kernel(s) for host in hosts for s in ir.substatements(host.body)}
+            kernels = ((g, f) for g, f in prim_funcs(mod) if g.name_hint in names)
+            mod = with_functions(mod, {g: f.with_attr(mark, True) for g, f in kernels})
+        return mod
 
-    return tvm.transform.module_pass(run, opt_level=0, name=PREFIX + "MarkStockKernels")
+    return tvm.transform.module_pass(run, opt_level=0, name=PREFIX + "MarkKernels")

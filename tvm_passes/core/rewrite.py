@@ -1,10 +1,12 @@
 """Rules, and the rewriter that applies them."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from tvm import tirx
+from tvm import s_tir, tirx
+from tvm.ir import prim
 
 from tvm_passes.core import ir, record
 from tvm_passes.core.facts import Facts
@@ -12,6 +14,9 @@ from tvm_passes.core.ir import Expr, Stmt
 from tvm_passes.core.walk import Mutator
 
 MOST_NESTED_REWRITES = 24  # of a replacement's replacement; simplifying rules end long before
+_SHIFTS = (prim.LShift, prim.RShift)
+_PARTIAL = (prim.Add, prim.Sub, prim.Mul, prim.Cast, *_SHIFTS, *ir.DIVISIONS)  # on indices
+_BINDERS = (tirx.Bind, tirx.For, s_tir.SBlockRealize)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +43,27 @@ def rule(*nodes: type, once: bool = False) -> Callable[[Callable[[Any, Facts], A
     return lambda apply: Rule(apply, nodes, once)
 
 
+def _turns_index(old: Expr, new: Expr, facts: Facts) -> bool:
+    """Whether a rule has dropped the last operand that made an integer data."""
+    if new is old or not ir.is_integer(ir.dtype_of(old)):
+        return False
+    return facts.is_data(old) and not facts.is_data(new)
+
+
+def _would_not_wrap(old: Expr, new: Expr, facts: Facts) -> bool:
+    """Whether an operation that was defined for data, whatever its operands, may now not be."""
+    kind = type(old)
+    if kind is prim.Let:
+        return _turns_index(old.value, new.value, facts)
+    if kind not in _PARTIAL or not _turns_index(old, new, facts):
+        return False
+    if kind in ir.DIVISIONS:
+        return not facts.positive(new.b)
+    if kind is prim.Cast:
+        return ir.dtype_of(new.value).startswith("int64") and not facts.fits(new.value, "int32")
+    return kind in _SHIFTS or not facts.fits(new, ir.element_of(ir.dtype_of(new)))
+
+
 class Rewriter(Mutator):
     """Applies rules bottom-up until none fires. Rules see only pure expressions."""
 
@@ -52,6 +78,7 @@ class Rewriter(Mutator):
         self._done: dict[tuple[int, Facts], tuple[Expr, Expr]] = {}
         self._inert: dict[int, Expr] = {}  # no rule is for any node in these, in any scope
         self._offers = 0
+        self._body: Stmt | None = None
 
     def expr(self, e: Expr, facts: Facts) -> Expr:
         handle = e.__chandle__()
@@ -62,7 +89,9 @@ class Rewriter(Mutator):
             return done[0]
         offers = self._offers
         result = self.inside_expr(e, facts)
-        if type(result) in self._rules:
+        if result is not e and _would_not_wrap(e, result, facts):
+            result = e
+        elif type(result) in self._rules:
             self._offers += 1
             if facts.is_pure(result):
                 result = self._apply(result, facts, self.expr)
@@ -72,6 +101,28 @@ class Rewriter(Mutator):
             self._done[handle, facts] = result, e
             self._done[result.__chandle__(), facts] = result, result
         return result
+
+    def expressions(self, s: Stmt, exprs: list[Expr], facts: Facts) -> list[Expr]:
+        new = super().expressions(s, exprs, facts)
+        if type(s) in _BINDERS and any(map(_turns_index, exprs, new, itertools.repeat(facts))):
+            if type(s) is tirx.Bind and not self._is_computed_with(s.var):
+                return new
+            return [a if _turns_index(a, b, facts) else b for a, b in zip(exprs, new, strict=True)]
+        return new
+
+    def function(self, func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
+        self._body = func.body
+        return super().function(func, facts)
+
+    def _is_computed_with(self, var: Expr) -> bool:
+        """Whether it could matter to an operation that `var` is data."""
+        if self._body is None:
+            return True
+        statements = list(ir.substatements(self._body))
+        nodes = ir.subexpressions(*(e for s in statements for e in ir.parts(s)[0]))
+        users = [e for e in nodes if type(e) in _PARTIAL or type(e) is prim.Let]
+        users += [e for s in statements if type(s) in _BINDERS for e in ir.parts(s)[0]]
+        return any(var.same_as(other) for other in ir.variables(*users))
 
     def stmt(self, s: Stmt, facts: Facts) -> Stmt:
         if type(s) is tirx.Bind:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tvm import s_tir, tirx
-from tvm.ir import prim
+from tvm.ir import Range, TensorRegion, prim
 
 from tvm_passes.core import ir
 from tvm_passes.core.facts import Facts
@@ -46,7 +46,7 @@ class Mutator:
 
     def inside_stmt(self, s: Stmt, facts: Facts) -> Stmt:
         old_exprs, old_stmts = ir.parts(s)
-        exprs = [self.expr(e, facts) for e in old_exprs]
+        exprs = self.expressions(s, list(old_exprs), facts)
         scopes = self.scopes(s, exprs, facts)
         stmts = [
             self.stmt(body, scopes[min(k, len(scopes) - 1)]) for k, body in enumerate(old_stmts)
@@ -54,6 +54,10 @@ class Mutator:
         if ir.all_same(old_exprs, exprs) and ir.all_same(old_stmts, stmts):
             return s
         return with_parts(s, exprs, stmts)
+
+    def expressions(self, s: Stmt, exprs: list[Expr], facts: Facts) -> list[Expr]:
+        """Rewrite those directly under `s`."""
+        return [self.expr(e, facts) for e in exprs]
 
     def scopes(self, s: Stmt, exprs: list[Expr], facts: Facts) -> list[Facts]:
         """Define what `s` defines, and give the facts in its bodies. The last serves the rest."""
@@ -100,6 +104,10 @@ def with_parts(s: Stmt, exprs: list[Expr], stmts: list[Stmt]) -> Stmt:
             return tirx.Bind(s.var, exprs[0])
         case tirx.Evaluate():
             return tirx.Evaluate(exprs[0])
+        case tirx.Return():
+            return tirx.Return(exprs[0])
+        case tirx.AssertStmt():  # its Python signature has the first two names swapped
+            return tirx.AssertStmt(exprs[0], s.error_kind, s.message_parts)
         case tirx.AttrStmt():
             return tirx.AttrStmt(s.node, s.attr_key, exprs[0], stmts[0])
         case tirx.While():
@@ -109,5 +117,22 @@ def with_parts(s: Stmt, exprs: list[Expr], stmts: list[Stmt]) -> Stmt:
     init = stmts[0] if len(stmts) > 1 else None
     return s_tir.SBlock(
         s.iter_vars, s.reads, s.writes, s.name_hint, stmts[-1], init,
-        s.alloc_buffers, s.match_buffers, s.annotations,
+        s.alloc_buffers, _with_corners(s.match_buffers, exprs), s.annotations,
     )  # fmt: skip
+
+
+def _with_corners(matches: Any, corners: list[Expr]) -> list[Any]:
+    """A block's views, each starting at the next few of `corners`."""
+    result, remaining = [], iter(corners)
+    for match in matches:
+        old = match.source
+        starts = [next(remaining) for _ in old.region]
+        if ir.all_same((axis.min for axis in old.region), starts):
+            result.append(match)
+            continue
+        pairs = zip(starts, old.region, strict=True)
+        region = [Range.from_min_extent(start, axis.extent) for start, axis in pairs]
+        result.append(
+            s_tir.MatchBufferRegion(match.buffer, TensorRegion(old.source, region, old.ty))
+        )
+    return result

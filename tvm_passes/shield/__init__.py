@@ -1,8 +1,8 @@
 """Keeps TVM's simplifier, and the compilers after it, from treating data as they treat indices.
 
 `hide` puts data behind identity calls for the length of the build. `legalize` takes them away at
-the very end, and spells out what C and LLVM leave undefined. `casts`, `shifts` and `bounds`
-prepare the ground. The passes share one name, so that they are switched off together.
+the very end, and spells out what C and LLVM leave undefined. Each of the other modules works round
+one fault of TVM's. The passes share one name, so that they are switched off together.
 """
 
 from tvm import tirx
@@ -10,12 +10,16 @@ from tvm.ir.transform import Pass
 
 from tvm_passes.core.facts import Facts
 from tvm_passes.core.passes import function_pass
-from tvm_passes.shield.bounds import pin_loop_bounds
+from tvm_passes.shield.aliases import mark_aliases
+from tvm_passes.shield.bounds import pin_bounds
 from tvm_passes.shield.casts import prepare_casts
 from tvm_passes.shield.hide import hide_data
+from tvm_passes.shield.hoisting import complete_branches
 from tvm_passes.shield.legalize import legalize_data
+from tvm_passes.shield.offsets import widen_offsets
 from tvm_passes.shield.shifts import bound_shift_counts
 from tvm_passes.shield.stores import widen_stored_values
+from tvm_passes.shield.twins import unify_fixed_addresses, unify_shared_addresses
 
 _HOSTS = ("llvm", "c", "cuda_host")
 _NAME, _SWITCH = "ProtectData", "protect_data"
@@ -23,17 +27,32 @@ _NAME, _SWITCH = "ProtectData", "protect_data"
 
 def prepare() -> Pass:
     def transform(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
-        return pin_loop_bounds(bound_shift_counts(prepare_casts(func)), facts)
+        func = pin_bounds(bound_shift_counts(prepare_casts(func)), facts)
+        return mark_aliases(func, facts)
 
     return function_pass(_NAME, _SWITCH, transform)
 
 
 def cover() -> Pass:
-    return function_pass(_NAME, _SWITCH, hide_data)
+    def transform(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
+        return widen_offsets(hide_data(func, facts), facts)
+
+    return function_pass(_NAME, _SWITCH, transform)
 
 
-def repair_stores() -> Pass:
-    return function_pass(_NAME, _SWITCH, widen_stored_values)
+def allow_compaction() -> Pass:
+    return function_pass(_NAME, _SWITCH, unify_fixed_addresses)
+
+
+def repair() -> Pass:
+    def transform(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
+        return unify_shared_addresses(widen_stored_values(func, facts), facts)
+
+    return function_pass(_NAME, _SWITCH, transform)
+
+
+def guard_hoisting() -> Pass:
+    return function_pass(_NAME, _SWITCH, complete_branches)
 
 
 def uncover_host() -> Pass:

@@ -13,8 +13,7 @@ import functools
 import itertools
 import math
 
-import tvm_ffi
-from tvm import tirx
+from tvm import s_tir, tirx
 from tvm.ir import Call, TensorLoad, Var, prim
 
 from tvm_passes import intrinsics
@@ -22,8 +21,8 @@ from tvm_passes.core import ir
 from tvm_passes.core.facts import Facts
 from tvm_passes.core.ir import Expr, Stmt
 from tvm_passes.core.memory import Memory, written_by
-from tvm_passes.core.walk import Mutator, with_parts
-from tvm_passes.shield import marks
+from tvm_passes.core.walk import Mutator
+from tvm_passes.shield import addresses, marks
 
 _ADDRESS_TYPES = ("int32", "int64")
 _INT32_MAX = 2**31 - 1
@@ -34,7 +33,9 @@ _HINTS = (ir.LIKELY, "tirx.tvm_thread_invariant")  # other passes look for these
 
 
 def hide_data(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
-    return _Hider(func).function(func, facts).with_attr(marks.HIDDEN, True)
+    hider = _Hider(func, facts)
+    func = hider.function(func, facts).with_attr(marks.HIDDEN, True)
+    return func.with_attr(marks.GATHERS, True) if hider.gathers else func
 
 
 def _overflows_if_scaled(comparison: Expr) -> bool:
@@ -48,49 +49,62 @@ def _overflows_if_scaled(comparison: Expr) -> bool:
     return scale > 1 and max(limits) * scale > ir.range_of(dtype)[1]
 
 
+def _is_circular(comparison: Expr) -> bool:
+    """TVM divides by zero as it looks for the bounds of `i` in `i < (i + 3) % n`."""
+    for near, far in itertools.permutations(ir.children(comparison)):
+        remainders = (x for x in ir.subexpressions(far) if type(x) is prim.FloorMod)
+        dividends = [x.a for x in remainders if not _is_constant(x.b)]
+        if dividends and not set(ir.variables(*dividends)).isdisjoint(ir.variables(near)):
+            return True
+    return False
+
+
 class _Hider(Mutator):
-    def __init__(self, func: tirx.PrimFunc) -> None:
+    def __init__(self, func: tirx.PrimFunc, facts: Facts) -> None:
+        self.gathers = False
         self._func = func
+        self._caches = addresses.GatherCaches(func, facts)
         self._tags = itertools.count(1)
         # For one statement only: after a store, the same node must not look the same.
         self._done: dict[tuple[int, Facts, bool], tuple[Expr, Expr]] = {}
-        self._vectorized = False
+        self._lanes = 1  # of the enclosing vectorised loop; 0 if that is not a constant
         self._speculative = False  # whether this code also runs where its value is not wanted
 
     # Statements
 
     def stmt(self, s: Stmt, facts: Facts) -> Stmt:
         self._done.clear()
-        if type(s) is tirx.AssertStmt:
-            hidden = self._condition(s.condition, facts)
-            return tvm_ffi.structural_mutate(
-                s, (type(s.condition), lambda e, _: hidden if e.same_as(s.condition) else e)
-            )
         if type(s) is tirx.AttrStmt and isinstance(s.node, tirx.CommReducer):
             s = tirx.AttrStmt(self._reducer(s.node, facts), s.attr_key, s.value, s.body)
-        old_exprs, old_stmts = ir.parts(s)
-        exprs = self._expressions_of(s, list(old_exprs), facts)
-        scopes = self.scopes(s, list(old_exprs), facts)
-        outer = self._vectorized
-        self._vectorized |= type(s) is tirx.For and s.kind == tirx.ForKind.VECTORIZED
-        stmts = [self.stmt(b, scopes[min(k, len(scopes) - 1)]) for k, b in enumerate(old_stmts)]
-        self._vectorized = outer
         if facts.target_kind == "cuda" and _moves_bool_vectors(s):
             s = tirx.For(s.loop_var, s.min, s.extent, tirx.ForKind.UNROLLED, s.body)
-        if ir.all_same(old_exprs, exprs) and ir.all_same(old_stmts, stmts):
-            return s
-        return with_parts(s, exprs, stmts)
+        outer = self._lanes
+        if type(s) is tirx.For and s.kind == tirx.ForKind.VECTORIZED:
+            self._lanes = s.extent.value if type(s.extent) is prim.IntImm else 0
+        s = self.inside_stmt(s, facts)
+        self._lanes = outer
+        return s
 
-    def _expressions_of(self, s: Stmt, exprs: list[Expr], facts: Facts) -> list[Expr]:
+    def scopes(self, s: Stmt, exprs: list[Expr], facts: Facts) -> list[Facts]:
+        return super().scopes(s, list(ir.parts(s)[0]), facts)  # facts come from what was written
+
+    def expressions(self, s: Stmt, exprs: list[Expr], facts: Facts) -> list[Expr]:
         kind = type(s)
         if kind is tirx.BufferStore:
             return [self.expr(exprs[0], facts), *self._indices(s.buffer, exprs[1:], facts)]
-        if kind is tirx.IfThenElse or kind is tirx.While:
+        if kind in (tirx.IfThenElse, tirx.While, tirx.AssertStmt):
             return [self._condition(exprs[0], facts)]
         if kind is tirx.AttrStmt or (kind is tirx.For and s.kind == tirx.ForKind.THREAD_BINDING):
             return exprs  # TVM must be able to prove that a kernel's thread extents agree
-        if kind is tirx.Evaluate:
+        if kind is tirx.Evaluate or kind is tirx.Return:
             return [self.expr(exprs[0], facts)]
+        if kind is s_tir.SBlock:
+            views = [match.source for match in s.match_buffers]
+            corners = ((v.source, [axis.min for axis in v.region]) for v in views)
+            return [e for buffer, corner in corners for e in self._indices(buffer, corner, facts)]
+        if kind is s_tir.SBlockRealize:
+            bare = [axis.var in self._caches.axes for axis in s.block.iter_vars] + [False]
+            return [e if b else self._binding(e, facts) for e, b in zip(exprs, bare, strict=True)]
         return [self._binding(e, facts) for e in exprs]
 
     def _reducer(self, reducer: Expr, facts: Facts) -> tirx.CommReducer:
@@ -124,6 +138,8 @@ class _Hider(Mutator):
             return _rebuilt(e, old, self._indices(e.source, list(old), facts))
         if kind is prim.FloatImm:
             return self._float_constant(e, facts)
+        if (branch := addresses.as_branch(e, facts)) is not None:
+            return self._call(branch, facts)
         if kind in _LOGIC:
             return self._logic(e, facts)
         if kind is prim.Select:
@@ -141,12 +157,12 @@ class _Hider(Mutator):
                 return self._operation(e, facts)
             if kind in (prim.Div, prim.Mod) and self._in_vector(e) and not facts.nonneg(e.a):
                 return self._operation(e, facts)  # TVM divides a ramp as if it never changed sign
-            if kind in ir.COMPARISONS and _overflows_if_scaled(e):
+            if kind in ir.COMPARISONS and (_overflows_if_scaled(e) or _is_circular(e)):
                 return self._operation(e, facts)
         return self.inside_expr(e, facts)
 
     def _in_vector(self, e: Expr) -> bool:
-        return self._vectorized or ir.lanes_of(ir.dtype_of(e)) != 1
+        return self._lanes != 1 or ir.lanes_of(ir.dtype_of(e)) != 1
 
     def _is_mask(self, e: Expr) -> bool:
         """TVM's Analyzer aborts on a bound value in which it sees a comparison of vectors."""
@@ -231,7 +247,7 @@ class _Hider(Mutator):
         fuses = type(e) is prim.Add and not ir.dtype_of(e).startswith("bfloat16")
         for operand in (old := ir.children(e)):
             load = operand.value if type(operand) is prim.Cast else operand
-            if type(load) is TensorLoad and load.source not in bare:
+            if type(load) is TensorLoad and self._has_no_twin(load.source, bare):
                 bare.add(load.source)
                 new.append(self.expr(operand, facts))
             elif fuses and type(operand) is prim.Mul:
@@ -239,6 +255,10 @@ class _Hider(Mutator):
             else:
                 new.append(self._operand(operand, facts))
         return _rebuilt(e, old, new)
+
+    def _has_no_twin(self, buffer: Var, bare: set[Var]) -> bool:
+        """TVM replaces a view with the buffer behind it, where its load may find a twin."""
+        return buffer not in bare and not self._memory.is_view(buffer)
 
     def _operand(self, e: Expr, facts: Facts) -> Expr:
         hidden = self.expr(e, facts)
@@ -286,13 +306,10 @@ class _Hider(Mutator):
     # Addresses
 
     def _indices(self, buffer: Expr, indices: list[Expr], facts: Facts) -> list[Expr]:
-        data = [facts.is_data(index) for index in indices]
-        wide = _may_outgrow_int32(buffer, unknown=any(data))
-        new = []
-        for index, is_data in zip(indices, data, strict=True):
-            index = self._address(index, facts) if is_data else self.expr(index, facts)
-            new.append(_widened(index) if wide else index)
-        return new
+        if buffer in self._caches.buffers:
+            return indices
+        self.gathers |= any(map(facts.is_data, indices))
+        return [self._address(index, facts) for index in indices]
 
     def _address(self, e: Expr, facts: Facts) -> Expr:
         """One data term and the indices added to it stay a plain sum, so that ramps still form.
@@ -307,8 +324,10 @@ class _Hider(Mutator):
         if kind is prim.Add or kind is prim.Sub:
             if not (facts.is_data(e.a) and facts.is_data(e.b)):
                 return self._inside_address(e, facts)
-            if (gathered := _with_indices_last(e, facts)) is not None:
+            if (gathered := addresses.with_indices_last(e, self._lanes, facts)) is not None:
                 return self._inside_address(gathered, facts)
+        if (other := addresses.with_lane_in_sight(e, self._lanes, facts)) is not None:
+            return self._address(other, facts)
         return self._addend(e, facts)
 
     def _inside_address(self, e: Expr, facts: Facts) -> Expr:
@@ -316,20 +335,25 @@ class _Hider(Mutator):
         return _rebuilt(e, old, [self._address(part, facts) for part in old])
 
     def _addend(self, e: Expr, facts: Facts) -> Expr:
-        """TVM shrinks a buffer to the rows that are used only if it can read their indices."""
         return e if self._is_harmless(e, facts) else self._operand(e, facts)
 
-    def _is_harmless(self, e: Expr, facts: Facts) -> bool:
-        """Whether `e` is as good as a variable: it cannot wrap, and no store changes it."""
+    def _is_harmless(self, e: Expr, facts: Facts, scale: int = 1) -> bool:
+        """Whether `e` is as good as a variable: it cannot wrap, and no store changes it.
+
+        `scale` is the product of the divisors around it, which TVM multiplies out.
+        """
         kind = type(e)
         if kind is prim.Cast:
             source, (lowest, highest) = ir.dtype_of(e.value), ir.range_of(ir.dtype_of(e))
             if not ir.is_integer(source):
                 return False
             widens = lowest <= ir.range_of(source)[0] and ir.range_of(source)[1] <= highest
-            return widens and self._is_harmless(e.value, facts)
+            return widens and self._is_harmless(e.value, facts, scale)
         if kind is prim.FloorDiv or kind is prim.FloorMod:
-            return _is_constant(e.b) and self._in_range(e, facts) and self._is_harmless(e.a, facts)
+            if not (_is_constant(e.b) and self._in_range(e, facts)):
+                return False
+            scale *= facts.bounds(e.b)[1]
+            return scale <= _INT32_MAX and self._is_harmless(e.a, facts, scale)
         if kind is TensorLoad and (indices := ir.children(e)):
             same = ir.all_same(indices, ir.children(self.expr(e, facts)))
             return same and not self._memory.may_change(e.source, self._written)
@@ -372,51 +396,3 @@ def _in_bf16_steps(e: Expr) -> Expr:
     """Where a target has no bfloat16, TVM computes in float32 and rounds only what it stores."""
     dtype = ir.dtype_of(e)
     return ir.call(marks.ROUND_BF16, [e], dtype) if dtype.startswith("bfloat16") else e
-
-
-def _with_indices_last(e: Expr, facts: Facts) -> Expr | None:
-    """(x + i) + (y + j) -> ((x + y) + i) + j, for data x and y. None if there is no such i."""
-    data: list[tuple[bool, Expr]] = []
-    indices: list[tuple[bool, Expr]] = []
-    stack = [(True, e)]
-    while stack:
-        added, term = stack.pop()
-        if not facts.is_data(term):
-            indices.append((added, term))
-        elif type(term) in (prim.Add, prim.Sub):
-            stack += [(added == (type(term) is prim.Add), term.b), (added, term.a)]
-        else:
-            data.append((added, term))
-    if not indices:
-        return None
-    terms = data + indices
-    total = terms.pop(0)[1] if terms[0][0] else ir.const_like(0, e)
-    for added, term in terms:
-        total = (prim.Add if added else prim.Sub)(total, term)
-    return total
-
-
-def _may_outgrow_int32(buffer: Expr, unknown: bool) -> bool:
-    """Whether TVM would compute offsets in an int32 too small for them. If in doubt, `unknown`."""
-    ty = buffer.ty
-    shape = list(ty.shape)
-    if not shape or ir.dtype_of(shape[0]) != "int32" or ty.storage_scope != "global":
-        return False
-    strides = list(ty.strides)
-    if len(shape) == 1 and not strides:
-        return False
-    if any(type(n) is not prim.IntImm for n in shape + strides):
-        return unknown
-    if strides:
-        return (
-            sum((n.value - 1) * s.value for n, s in zip(shape, strides, strict=True)) > _INT32_MAX
-        )
-    return math.prod(n.value for n in shape) > _INT32_MAX
-
-
-def _widened(index: Expr) -> Expr:
-    """An address in int64, with the casts on the terms of its sum."""
-    wide = ir.with_lanes("int64", ir.lanes_of(ir.dtype_of(index)))
-    if type(index) in (prim.Add, prim.Sub, prim.Ramp):
-        return ir.with_children(index, [_widened(part) for part in ir.children(index)])
-    return ir.cast(wide, index)

@@ -27,6 +27,8 @@ Mutate = Any  # tvm_ffi's StructuralMutator
 def legalize_data(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
     if facts.target_kind != "cuda" and marks.HIDDEN not in func.attrs:
         return func  # the host code of a target that builds as stock
+    if facts.target_kind == "cuda" and marks.ALIASED in func.attrs:
+        func = func.with_attr("tirx.noalias", False)
     body = _Legalizer(facts).run(func.body)
     return func if body.same_as(func.body) else func.with_body(body)
 
@@ -46,6 +48,7 @@ class _Legalizer:
                 ((prim.Cast, prim.Select), self._lane_by_lane),
                 (prim.Broadcast, self._spread),
                 (prim.Not, self._negation),
+                (prim.Ramp, self._lane_by_lane),
             ]
         callbacks = [(kinds, self._memoised(visit)) for kinds, visit in visits]
         return tvm_ffi.structural_mutate(body, callbacks)
@@ -65,6 +68,9 @@ class _Legalizer:
             inner = e.args[0]
             wraps = ir.is_integer(ir.dtype_of(inner)) and not marks.holds_index(e)
             value = self._integer(inner, mutator) if wraps else mutator.mutate(inner)
+            may_address = ir.dtype_of(value).startswith(("int32x", "int64x"))
+            if may_address and type(value) is TensorLoad and not self._llvm:
+                return _named(value)  # see `_with_fresh_loads`
             return self._opaque(value)
         if name == marks.ROUND_BF16:
             value = mutator.mutate(e.args[0])

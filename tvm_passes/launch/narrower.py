@@ -1,0 +1,288 @@
+"""Rewrites one kernel with 32-bit indices."""
+
+import functools
+
+import tvm
+from tvm import tirx
+from tvm.ir import TensorLoad, Var, prim
+
+from tvm_passes.core import ir
+from tvm_passes.core.facts import Facts
+from tvm_passes.core.ir import Expr, Stmt
+from tvm_passes.core.terms import Terms
+from tvm_passes.core.walk import Mutator
+from tvm_passes.launch import lanes
+from tvm_passes.launch.host import Host
+from tvm_passes.launch.indices import Indices, Narrow, TooWide
+
+_WIDEST_VECTOR = 16
+
+
+class Narrower(Mutator):
+    """Rewrites one kernel. `expr` keeps each node's type; `index` may return int32 instead.
+
+    Integer bindings are inlined, as TVM's last simplifier would do, for the code generator makes a
+    vector load only where it sees the alignment. The CUDA compiler finds the common parts again.
+    """
+
+    def __init__(self, host: Host, capacities: dict[Var, Expr], pinned: set[Var]) -> None:
+        self.indices = Indices(host, self.inside_expr)
+        self.gains = False
+        self._host = host
+        self._capacities = capacities
+        self._pinned = pinned  # variables that something out of our reach refers to
+        self._replaced: dict[Var, Expr] = {}
+        self._inlined: dict[Var, Expr] = {}
+        self._done: dict[tuple[int, Facts], tuple[Expr, Expr]] = {}
+
+    def _narrow(self, e: Expr, facts: Facts, unit: int = 1) -> Narrow | None:
+        """A 64-bit index in 32 bits, if the host can check that it fits.
+
+        What it has in common with `unit` stays in sight, for it may be part of a vector's address.
+        """
+        dtype = ir.dtype_of(e)
+        if not dtype.startswith("int64") or facts.is_data(e):
+            return None
+        indices = self.indices
+        try:
+            if dtype == "int64":
+                value = facts.terms(e)
+                return indices.sum(value, facts, unit) if unit > 1 else indices.narrow(value, facts)
+            if type(e) is Var and e in self._inlined:
+                return self._narrow(self._inlined[e], facts)
+            if type(e) is prim.Broadcast:
+                lane = indices.narrow(facts.terms(e.value), facts)
+                return Narrow(prim.Broadcast(lane.expr, e.lanes), lane.magnitude, (lane,))
+            if type(e) is prim.Ramp and (count := ir.lanes_of(dtype)):
+                base = indices.sum(facts.terms(e.base), facts, count)
+                stride = indices.narrow(facts.terms(e.stride), facts)
+                size = base.magnitude + stride.magnitude * (count - 1)
+                if size.interval[0] > ir.range_of("int32")[1]:
+                    return None
+                return Narrow(prim.Ramp(base.expr, stride.expr, e.lanes), size, (base, stride))
+            if (scalars := lanes.split(e, facts)) is not None:
+                parts = tuple(indices.narrow(facts.terms(x), facts) for x in scalars)
+                return Narrow(lanes.join([part.expr for part in parts]), Terms.of(0), parts)
+        except TooWide:
+            pass
+        return None
+
+    def _use(self, value: Narrow) -> Expr:
+        trivial = type(value.expr) in (Var, prim.IntImm, prim.Broadcast)
+        self.gains |= not trivial or value.expr in self.indices.definitions
+        return self.indices.use(value)
+
+    def _widened(self, value: Narrow, terms: Terms, dtype: str) -> Expr:
+        """For a 64-bit consumer, which is no cheaper for it unless a division is saved."""
+        divisors = (a.args[1] for a in terms.nested_atoms() if a.kind in ("div", "mod"))
+        self.gains |= any(d.constant is None for d in divisors)
+        return ir.cast(dtype, self.indices.use(value))
+
+    def index(self, e: Expr, facts: Facts) -> Expr:
+        if (value := self._narrow(e, facts)) is not None:
+            return self._use(value)
+        return self.expr(e, facts)
+
+    def _address(self, buffer: Var, e: Expr, facts: Facts) -> Expr:
+        if buffer in self._capacities and ir.dtype_of(e).startswith("int64") and facts.is_data(e):
+            try:
+                return self._use(self._modular(e, facts.terms(self._capacities[buffer]), facts))
+            except TooWide:
+                pass
+        return self.index(e, facts)
+
+    def _modular(self, e: Expr, capacity: Terms, facts: Facts) -> Narrow:
+        """An address with data in it. Its low 32 bits are all of it, if it is below `capacity`."""
+        if type(e) is Var and e in self._inlined:
+            return self._modular(self._inlined[e], capacity, facts)
+        if type(e) is prim.Ramp and type(e.stride) is prim.IntImm and abs(e.stride.value) < 2**16:
+            base = self._modular(e.base, capacity, facts)
+            ramp = prim.Ramp(base.expr, ir.cast("int32", e.stride), e.lanes)
+            return Narrow(ramp, base.magnitude, (base,))
+        if ir.dtype_of(e) != "int64" or not self._host.is_fixed(capacity):
+            raise TooWide
+        data, total = self._addends(e, facts)
+        rest = self.indices.sum(total, facts, _WIDEST_VECTOR)
+        size = capacity + rest.magnitude  # the data's share is the address less the rest
+        if size.interval[0] > ir.range_of("int32")[1] or max(size.items.values(), default=0) >> 31:
+            raise TooWide
+        parts = [rest]
+        words = functools.reduce(prim.Add, (self._low_word(x, parts, facts) for x in data))
+        low = prim.Cast("int32", words)
+        return Narrow(prim.Add(low, rest.expr) if total else low, size, tuple(parts))
+
+    def _low_word(self, e: Expr, parts: list[Narrow], facts: Facts) -> Expr:
+        """`e` modulo 2^32. Only sums and products commute with that; other operands stay whole."""
+        if type(e) is prim.IntImm:
+            return ir.const(e.value % 2**32, "uint32")
+        if not facts.is_data(e):
+            parts.append(self.indices.sum(facts.terms(e), facts, _WIDEST_VECTOR))
+            return ir.cast("uint32", parts[-1].expr)
+        if type(e) in (prim.Add, prim.Sub, prim.Mul):
+            return type(e)(self._low_word(e.a, parts, facts), self._low_word(e.b, parts, facts))
+        if type(e) is Var and e in self._inlined:
+            return self._low_word(self._inlined[e], parts, facts)
+        is_widening = type(e) is prim.Cast and ir.is_integer(ir.dtype_of(e.value))
+        return ir.cast("uint32", self.expr(e.value if is_widening else e, facts))
+
+    def expr(self, e: Expr, facts: Facts) -> Expr:
+        if isinstance(e, tvm.ir.Constant):
+            return e
+        key = e.__chandle__(), facts
+        if key not in self._done:
+            self._done[key] = self._rewrite(e, facts), e
+        return self._done[key][0]
+
+    def _rewrite(self, e: Expr, facts: Facts) -> Expr:
+        kind = type(e)
+        if kind is TensorLoad and (old := ir.children(e)):
+            return ir.with_children(e, [self._address(e.source, i, facts) for i in old])
+        if kind is Var:
+            if e in self._inlined:
+                return self.expr(self._inlined[e], facts)
+            return ir.cast(ir.dtype_of(e), self._replaced[e]) if e in self._replaced else e
+        if kind in ir.COMPARISONS:
+            if (a := self._narrow(e.a, facts)) and (b := self._narrow(e.b, facts)):
+                return kind(self._use(a), self._use(b))
+        elif kind is not prim.Ramp and (value := self._narrow(e, facts, _WIDEST_VECTOR)):
+            return self._widened(value, facts.terms(e), ir.dtype_of(e))
+        elif kind is prim.Cast and (value := self._narrow(e.value, facts)):
+            return ir.cast(ir.dtype_of(e), self._use(value))
+        elif kind is prim.Add and (gathered := self._gather(e, facts)) is not None:
+            return gathered
+        elif ir.op_name(e) == "tirx.tvm_access_ptr":
+            return ir.with_children(e, [self.index(arg, facts) for arg in e.args])
+        return self.inside_expr(e, facts)
+
+    def _addends(self, e: Expr, facts: Facts) -> tuple[list[Expr], Terms]:
+        """Those of a sum that are data, and the total of those that are indices."""
+        data, total, stack = [], Terms.of(0), [e]
+        while stack:
+            x = stack.pop()
+            if type(x) is Var and x in self._inlined:
+                stack.append(self._inlined[x])
+            elif not facts.is_data(x):
+                total += facts.terms(x)
+            elif type(x) is prim.Add:
+                stack += [x.b, x.a]
+            else:
+                data.append(x)
+        return data, total
+
+    def _gather(self, e: Expr, facts: Facts) -> Expr | None:
+        """i + loaded + j -> loaded + (i + j), with the second sum in 32 bits."""
+        if ir.dtype_of(e) != "int64":
+            return None
+        data, total = self._addends(e, facts)
+        if not data or total.constant is not None:
+            return None
+        try:
+            rest = self.indices.sum(total, facts, _WIDEST_VECTOR)
+        except TooWide:
+            return None
+        result = self._widened(rest, total, "int64")
+        for x in data:
+            result = prim.Add(result, self.expr(x, facts))
+        return result
+
+    def stmt(self, s: Stmt, facts: Facts) -> Stmt:
+        if type(s) is tirx.BufferStore:
+            indices = [self._address(s.buffer, i, facts) for i in s.indices]
+            return ir.store(s.buffer, self.expr(s.value, facts), indices)
+        if type(s) is tirx.Bind:
+            return self._bind(s, facts)
+        if type(s) is tirx.For and s.kind != tirx.ForKind.THREAD_BINDING:
+            return self._loop(s, facts)
+        if ir.is_thread_scope(s) and isinstance(s.node, tirx.IterVar):
+            return self._thread(s, facts)
+        return self.inside_stmt(s, facts)
+
+    # The facts always come from the original expressions, whose arithmetic is exact.
+
+    def scopes(self, s: Stmt, exprs: list[Expr], facts: Facts) -> list[Facts]:
+        return super().scopes(s, list(ir.parts(s)[0]), facts)
+
+    def inside_expr(self, e: Expr, facts: Facts) -> Expr:
+        if type(e) is prim.Let:
+            facts.bind(e.var, e.value)
+            return prim.Let(e.var, self.expr(e.value, facts), self.expr(e.body, facts))
+        if ir.op_name(e) == ir.IF_THEN_ELSE:
+            test = e.args[0]
+            scopes = facts, facts.assuming(test), facts.assuming(test, False)
+            return ir.with_children(e, list(map(self.expr, e.args, scopes)))
+        return super().inside_expr(e, facts)
+
+    def _bind(self, s: Stmt, facts: Facts) -> Stmt:
+        facts.bind(s.var, s.value)
+        if s.var in self._inlined:  # bound again, by a copy of the same statement
+            self._done.clear()
+        if ir.is_integer(ir.dtype_of(s.var)) and not facts.reads_memory(s.value):
+            self._inlined[s.var] = s.value
+            atom = facts.terms(s.var).atom
+            if atom is not None and atom.kind == "var" and atom.expr.same_as(s.var):
+                self._define_binding(s, facts)
+            if s.var not in self._pinned:
+                return ir.no_op()
+        return tirx.Bind(s.var, self.expr(s.value, facts))
+
+    def _define_binding(self, s: Stmt, facts: Facts) -> None:
+        """A variable whose value holds an opaque atom is an atom of its own."""
+        atom = facts.terms(s.var).atom
+        if atom is not None and not atom.data and ir.lanes_of(atom.dtype) == 1:
+            try:
+                self.indices.define(atom, self.indices.narrow(facts.terms(s.value), facts))
+            except TooWide:
+                self._pinned.add(s.var)
+
+    def _counter(
+        self, var: Var, first: Expr, extent: Expr, step: int, outer: Facts
+    ) -> tuple[Expr, Expr, Expr]:
+        """The variable, start and extent of a loop whose variable has just been defined."""
+        atom, is_wide = outer.terms(var).atom, ir.dtype_of(var) == "int64"
+        if atom is not None and not (outer.is_data(first) or outer.is_data(extent)):
+            try:
+                start = self.indices.narrow(outer.terms(first), outer)
+                last = start.magnitude + self.indices.upper_bound(outer.terms(extent), outer) - 1
+                if is_wide:
+                    count = self.indices.narrow(outer.terms(extent), outer)
+                    size = start.magnitude + count.magnitude + (step - 1)
+                    if size.interval[0] > ir.range_of("int32")[1]:
+                        raise TooWide
+                    self.indices.use(Narrow(None, size, (start, count)))
+                    new = self._replaced.setdefault(var, Var(var.name, "int32"))
+                    self.indices.define(atom, Narrow(new, last))
+                    return new, start.expr, count.expr
+                if ir.dtype_of(var) == "int32":
+                    self.indices.define(atom, Narrow(var, last))
+            except TooWide:
+                pass
+        return var, self.expr(first, outer), self.expr(extent, outer)
+
+    def _body(self, var: Var, new: Expr, body: Stmt, facts: Facts) -> Stmt:
+        body = self.stmt(body, facts)
+        if var in self._pinned and not new.same_as(var):
+            return ir.seq([tirx.Bind(var, prim.Cast("int64", new)), body])
+        return body
+
+    def _loop(self, s: Stmt, facts: Facts) -> Stmt:
+        if s.step is not None and not (type(s.step) is prim.IntImm and 0 < s.step.value < 2**30):
+            return self.inside_stmt(s, facts)
+        step = 1 if s.step is None else s.step.value
+        (inner,) = self.scopes(s, [], facts)
+        var, first, extent = self._counter(s.loop_var, s.min, s.extent, step, facts)
+        self.gains |= not var.same_as(s.loop_var)
+        body = self._body(s.loop_var, var, s.body, inner)
+        by = None if s.step is None else ir.const_like(step, var)
+        return tirx.For(var, first, extent, s.kind, body, None, s.annotations, by)
+
+    def _thread(self, s: Stmt, facts: Facts) -> Stmt:
+        axis = s.node
+        (inner,) = self.scopes(s, [], facts)
+        extent = s.value
+        if not facts.options.skip_empty_launches and not facts.positive(extent):
+            extent = prim.Max(extent, ir.const_like(1, extent))
+        var, first, extent = self._counter(axis.var, ir.const_like(0, axis.var), extent, 1, facts)
+        if not var.same_as(axis.var):
+            domain = tvm.ir.Range.from_min_extent(first, extent)
+            axis = tirx.IterVar(domain, var, axis.iter_type, axis.thread_tag)
+        return tirx.AttrStmt(axis, s.attr_key, extent, self._body(s.node.var, var, s.body, inner))
