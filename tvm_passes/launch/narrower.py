@@ -115,9 +115,9 @@ class Narrower(Mutator):
         """`e` modulo 2^32. Only sums and products commute with that; other operands stay whole."""
         if type(e) is prim.IntImm:
             return ir.const(e.value % 2**32, "uint32")
-        if not facts.is_data(e):
-            parts.append(self.indices.sum(facts.terms(e), facts, _WIDEST_VECTOR))
-            return ir.cast("uint32", parts[-1].expr)
+        if (index := self._narrow(e, facts, _WIDEST_VECTOR)) is not None:
+            parts.append(index)
+            return ir.cast("uint32", index.expr)
         if type(e) in (prim.Add, prim.Sub, prim.Mul):
             return type(e)(self._low_word(e.a, parts, facts), self._low_word(e.b, parts, facts))
         if type(e) is Var and e in self._inlined:
@@ -155,23 +155,23 @@ class Narrower(Mutator):
         return self.inside_expr(e, facts)
 
     def _addends(self, e: Expr, facts: Facts) -> tuple[list[Expr], Terms]:
-        """Those of a sum that are data, and the total of those that are indices."""
-        data, total, stack = [], Terms.of(0), [e]
+        """Those of a sum that have no 32-bit form, such as data, and the total of the others."""
+        wide, total, stack = [], Terms.of(0), [e]
         while stack:
             x = stack.pop()
             if type(x) is Var and x in self._inlined:
                 stack.append(self._inlined[x])
-            elif not facts.is_data(x):
+            elif self._narrow(x, facts, _WIDEST_VECTOR) is not None:
                 total += facts.terms(x)
             elif type(x) is prim.Add:
                 stack += [x.b, x.a]
             else:
-                data.append(x)
-        return data, total
+                wide.append(x)
+        return wide, total
 
     def _gather(self, e: Expr, facts: Facts) -> Expr | None:
         """i + loaded + j -> loaded + (i + j), with the second sum in 32 bits."""
-        if ir.dtype_of(e) != "int64":
+        if ir.dtype_of(e) != "int64" or not facts.is_data(e):
             return None
         data, total = self._addends(e, facts)
         if not data or total.constant is not None:
