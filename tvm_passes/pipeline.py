@@ -34,6 +34,8 @@ STEPS: list[Step] = [
         shield.cover,  # no sooner, because that pass knows a reduction by the form of its update
     ),
     *before("s_tir.CompactBufferAllocation", shield.allow_compaction),
+    # Buffers have their final sizes here, and the program's own products are not yet simplified.
+    *after("s_tir.CompactBufferAllocation", shield.widen),
     # Blocks are gone here, so conditions speak of loop variables, and nothing is unrolled yet.
     *after(
         "tirx.FlattenBuffer",

@@ -249,3 +249,10 @@ def test_a_shift_count_that_is_known_to_be_small_is_not_checked(emulator):
     assert "min(" not in program.source.partition("__global__")[2]
     result = program(array("uint32", 0x76543210, 0xFEDCBA98), np.zeros(16, "uint32"))
     assert result.args[1].tolist() == list(range(16))
+
+
+def test_a_product_of_a_saturated_constant_wraps(device):
+    (out,) = buffers_like([np.zeros(3, "int32")])
+    largest = tirx.Cast("int32", tirx.const(np.inf, "float32"))
+    func = kernel(device, [out], lambda i: tirx.BufferStore(out, tirx.Mul(largest, i), [i]), 3)
+    assert device.run(func, np.ones(3, "int32")).args[0].tolist() == [0, 2**31 - 1, -2]

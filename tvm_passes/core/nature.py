@@ -37,7 +37,8 @@ def index_arguments(func: tirx.PrimFunc) -> set[int]:
             case tirx.AllocBuffer() | tirx.DeclBuffer():
                 roots += _geometry(s.buffer)
             case tvm.s_tir.SBlock():
-                roots += [e for buffer in s.alloc_buffers for e in _geometry(buffer)]
+                buffers = *s.alloc_buffers, *(match.buffer for match in s.match_buffers)
+                roots += [e for buffer in buffers for e in _geometry(buffer)]
             case tirx.AttrStmt() if ir.is_thread_scope(s):
                 roots.append(s.value)
     seen: dict[int, Expr] = {}

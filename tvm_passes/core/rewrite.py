@@ -67,9 +67,10 @@ def _would_not_wrap(old: Expr, new: Expr, facts: Facts) -> bool:
 class Rewriter(Mutator):
     """Applies rules bottom-up until none fires. Rules see only pure expressions."""
 
-    def __init__(self, rules: Iterable[Rule]) -> None:
+    def __init__(self, rules: Iterable[Rule], *, keeps_data: bool = False) -> None:
+        self._given, self._keeps_data = list(rules), keeps_data
         self._rules: dict[type, list[Rule]] = {}
-        for r in rules:
+        for r in self._given:
             for node in r.nodes:
                 self._rules.setdefault(node, []).append(r)
         self._on_exprs = not all(issubclass(node, tirx.Stmt) for node in self._rules)
@@ -89,8 +90,8 @@ class Rewriter(Mutator):
             return done[0]
         offers = self._offers
         result = self.inside_expr(e, facts)
-        if result is not e and _would_not_wrap(e, result, facts):
-            result = e
+        if result is not e and not self._keeps_data and _would_not_wrap(e, result, facts):
+            result = self._as_data(e, facts)
         elif type(result) in self._rules:
             self._offers += 1
             if facts.is_pure(result):
@@ -107,8 +108,13 @@ class Rewriter(Mutator):
         if type(s) in _BINDERS and any(map(_turns_index, exprs, new, itertools.repeat(facts))):
             if type(s) is tirx.Bind and not self._is_computed_with(s.var):
                 return new
-            return [a if _turns_index(a, b, facts) else b for a, b in zip(exprs, new, strict=True)]
+            pairs = zip(exprs, new, strict=True)
+            return [self._as_data(a, facts) if _turns_index(a, b, facts) else b for a, b in pairs]
         return new
+
+    def _as_data(self, e: Expr, facts: Facts) -> Expr:
+        """Rewrite `e` again, without the steps that would make an index of it."""
+        return Rewriter(self._given, keeps_data=True).expr(e, facts)
 
     def function(self, func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
         self._body = func.body
@@ -137,6 +143,8 @@ class Rewriter(Mutator):
             return node
         for r in self._rules[type(node)]:
             if (replacement := r.apply(node, facts)) is not None:
+                if self._keeps_data and _turns_index(node, replacement, facts):
+                    continue
                 record.fired(r.name)
                 if r.once:
                     return replacement

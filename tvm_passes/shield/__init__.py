@@ -34,14 +34,15 @@ def prepare() -> Pass:
 
 
 def cover() -> Pass:
-    def transform(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
-        return widen_offsets(hide_data(func, facts), facts)
-
-    return function_pass(_NAME, _SWITCH, transform)
+    return function_pass(_NAME, _SWITCH, hide_data)
 
 
 def allow_compaction() -> Pass:
     return function_pass(_NAME, _SWITCH, unify_fixed_addresses)
+
+
+def widen() -> Pass:
+    return function_pass(_NAME, _SWITCH, widen_offsets)
 
 
 def repair() -> Pass:

@@ -103,8 +103,9 @@ class _Hider(Mutator):
             corners = ((v.source, [axis.min for axis in v.region]) for v in views)
             return [e for buffer, corner in corners for e in self._indices(buffer, corner, facts)]
         if kind is s_tir.SBlockRealize:
-            bare = [axis.var in self._caches.axes for axis in s.block.iter_vars] + [False]
-            return [e if b else self._binding(e, facts) for e, b in zip(exprs, bare, strict=True)]
+            axes = zip(s.block.iter_vars, exprs, strict=False)
+            values = [e if a.var in self._caches.axes else self._binding(e, facts) for a, e in axes]
+            return [*values, self._condition(exprs[-1], facts)]
         return [self._binding(e, facts) for e in exprs]
 
     def _reducer(self, reducer: Expr, facts: Facts) -> tirx.CommReducer:
@@ -289,19 +290,20 @@ class _Hider(Mutator):
         lowest, highest = facts.bounds(b)
         if max(-lowest, highest) < _SMALLER_THAN_A_SIZE:
             return lowest > 0
-        return highest < 2**63 and facts.positive(b)
+        return highest < 2**63 and facts.positive(b) and not facts.less_equal(b, 0)
 
     def _may_go_wrong(self, e: Expr, facts: Facts) -> bool:
         """Whether an index division or shift that is undefined might do harm though it is unused.
 
-        It would trap where it runs regardless, or abort the build once TVM has unrolled a loop.
+        It would trap where it runs regardless, or abort the build once TVM finds its divisor is 0.
         """
         b = e.b
         if type(b) is prim.IntImm and 0 < b.value < (32 if type(e) in _SHIFTS else 2**63):
             return False
         if self._in_range(e, facts):
             return False
-        return self._speculative or max(map(abs, facts.bounds(b))) < _SMALLER_THAN_A_SIZE
+        is_small = max(map(abs, facts.bounds(b))) < _SMALLER_THAN_A_SIZE
+        return self._speculative or is_small or facts.less_equal(b, 0)
 
     # Addresses
 

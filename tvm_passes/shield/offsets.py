@@ -5,6 +5,8 @@ the 32 bits back for the launches at which the buffers are small.
 """
 
 import functools
+import itertools
+from collections.abc import Sequence
 
 from tvm import s_tir, tirx
 from tvm.ir import TensorLoad, prim
@@ -60,7 +62,7 @@ class _Widener(Mutator):
             self._note(s.predicate, facts)
         s = self.inside_stmt(s, facts)
         if type(s) is tirx.BufferStore and self._is_large(s.buffer, facts):
-            s = with_parts(s, [s.value, *map(_widened, s.indices)], [])
+            s = with_parts(s, [s.value, *_all_widened(s.indices, facts)], [])
         elif type(s) is s_tir.SBlock and s.match_buffers:
             s = with_parts(s, self._corners(s, facts), list(ir.parts(s)[1]))
         del self._fitting[outer:]
@@ -90,9 +92,20 @@ class _Widener(Mutator):
         if key not in self._done:
             new = self.inside_expr(e, facts)
             if type(e) is TensorLoad and ir.children(e) and self._is_large(e.source, facts):
-                new = ir.with_children(new, [_widened(index) for index in new.indices])
+                new = ir.with_children(new, _all_widened(new.indices, facts))
             self._done[key] = new, e
         return self._done[key][0]
+
+
+def _all_widened(indices: Sequence[Expr], facts: Facts) -> list[Expr]:
+    """`x // n, x % n` is widened from within, so that TVM still joins the two into `x`."""
+    old, new = list(indices), [_widened(index) for index in indices]
+    for k, (high, low) in enumerate(itertools.pairwise(old)):
+        is_split = type(high) is prim.FloorDiv and type(low) is prim.FloorMod
+        if is_split and facts.same(high.a, low.a) and facts.same(high.b, low.b):
+            operands = _widened(low.a), _widened(low.b)
+            new[k : k + 2] = prim.FloorDiv(*operands), prim.FloorMod(*operands)
+    return new
 
 
 def _widened(index: Expr) -> Expr:
