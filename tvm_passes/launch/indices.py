@@ -15,6 +15,7 @@ from tvm_passes.core.terms import Atom, Monomial, Terms, monomial_order
 from tvm_passes.launch import ops
 from tvm_passes.launch.host import INT32_MAX, Host
 
+WIDEST_VECTOR = 16
 _SMALL = 2**12  # a constant bound below this serves as well as a symbolic one
 _ONE = Terms.of(1)
 

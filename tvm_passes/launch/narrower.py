@@ -1,6 +1,6 @@
 """Rewrites one kernel with 32-bit indices."""
 
-import functools
+import contextlib
 
 import tvm
 from tvm import tirx
@@ -11,11 +11,28 @@ from tvm_passes.core.facts import Facts
 from tvm_passes.core.ir import Expr, Stmt
 from tvm_passes.core.terms import Terms
 from tvm_passes.core.walk import Mutator
-from tvm_passes.launch import lanes
+from tvm_passes.launch import lanes, nesting
+from tvm_passes.launch.gathers import Gathers
 from tvm_passes.launch.host import Host
-from tvm_passes.launch.indices import Indices, Narrow, TooWide
+from tvm_passes.launch.indices import WIDEST_VECTOR, Indices, Narrow, TooWide
 
-_WIDEST_VECTOR = 16
+_FEW_TURNS = 4  # in so short a loop, setting up a pointer costs more than stepping it saves
+
+
+def _as_offsets(index: Expr) -> Expr:
+    """An int32 address with its outermost sum in 64 bits, which costs nothing in a pointer.
+
+    The CUDA compiler then steps that pointer through a loop, even past a load under a condition,
+    and folds constants into the access. In int32 it holds base and index, and adds them each time.
+    """
+    kind, dtype = type(index), ir.dtype_of(index)
+    if kind is prim.Ramp and dtype.startswith("int32"):
+        return prim.Ramp(_as_offsets(index.base), ir.cast("int64", index.stride), index.lanes)
+    if dtype != "int32":
+        return index
+    if kind in (prim.Add, prim.Sub, prim.Mul):
+        return kind(_as_offsets(index.a), _as_offsets(index.b))
+    return ir.cast("int64", index)
 
 
 class Narrower(Mutator):
@@ -28,12 +45,14 @@ class Narrower(Mutator):
     def __init__(self, host: Host, capacities: dict[Var, Expr], pinned: set[Var]) -> None:
         self.indices = Indices(host, self.inside_expr)
         self.gains = False
+        self._loops = 0  # the long ones around the current statement
         self._host = host
         self._capacities = capacities
         self._pinned = pinned  # variables that something out of our reach refers to
         self._replaced: dict[Var, Expr] = {}
         self._inlined: dict[Var, Expr] = {}
         self._done: dict[tuple[int, Facts], tuple[Expr, Expr]] = {}
+        self._gathers = Gathers(self.indices, self._inlined, self._narrow, self.expr)
 
     def _narrow(self, e: Expr, facts: Facts, unit: int = 1) -> Narrow | None:
         """A 64-bit index in 32 bits, if the host can check that it fits.
@@ -84,46 +103,13 @@ class Narrower(Mutator):
         return self.expr(e, facts)
 
     def _address(self, buffer: Var, e: Expr, facts: Facts) -> Expr:
-        if buffer in self._capacities and ir.dtype_of(e).startswith("int64") and facts.is_data(e):
-            try:
-                return self._use(self._modular(e, facts.terms(self._capacities[buffer]), facts))
-            except TooWide:
-                pass
-        return self.index(e, facts)
-
-    def _modular(self, e: Expr, capacity: Terms, facts: Facts) -> Narrow:
-        """An address with data in it. Its low 32 bits are all of it, if it is below `capacity`."""
-        if type(e) is Var and e in self._inlined:
-            return self._modular(self._inlined[e], capacity, facts)
-        if type(e) is prim.Ramp and type(e.stride) is prim.IntImm and abs(e.stride.value) < 2**16:
-            base = self._modular(e.base, capacity, facts)
-            ramp = prim.Ramp(base.expr, ir.cast("int32", e.stride), e.lanes)
-            return Narrow(ramp, base.magnitude, (base,))
-        if ir.dtype_of(e) != "int64" or not self._host.is_fixed(capacity):
-            raise TooWide
-        data, total = self._addends(e, facts)
-        rest = self.indices.sum(total, facts, _WIDEST_VECTOR)
-        size = capacity + rest.magnitude  # the data's share is the address less the rest
-        if size.interval[0] > ir.range_of("int32")[1] or max(size.items.values(), default=0) >> 31:
-            raise TooWide
-        parts = [rest]
-        words = functools.reduce(prim.Add, (self._low_word(x, parts, facts) for x in data))
-        low = prim.Cast("int32", words)
-        return Narrow(prim.Add(low, rest.expr) if total else low, size, tuple(parts))
-
-    def _low_word(self, e: Expr, parts: list[Narrow], facts: Facts) -> Expr:
-        """`e` modulo 2^32. Only sums and products commute with that; other operands stay whole."""
-        if type(e) is prim.IntImm:
-            return ir.const(e.value % 2**32, "uint32")
-        if (index := self._narrow(e, facts, _WIDEST_VECTOR)) is not None:
-            parts.append(index)
-            return ir.cast("uint32", index.expr)
-        if type(e) in (prim.Add, prim.Sub, prim.Mul):
-            return type(e)(self._low_word(e.a, parts, facts), self._low_word(e.b, parts, facts))
-        if type(e) is Var and e in self._inlined:
-            return self._low_word(self._inlined[e], parts, facts)
-        is_widening = type(e) is prim.Cast and ir.is_integer(ir.dtype_of(e.value))
-        return ir.cast("uint32", self.expr(e.value if is_widening else e, facts))
+        is_gather = buffer in self._capacities and facts.is_data(e)
+        if is_gather and self._host.is_fixed(capacity := facts.terms(self._capacities[buffer])):
+            with contextlib.suppress(TooWide):
+                return self._use(self._gathers.address(e, capacity, facts))
+        index = self.index(e, facts)
+        is_stepped = self._loops and buffer.scope() == "global" and not facts.is_data(e)
+        return _as_offsets(index) if is_stepped else index
 
     def expr(self, e: Expr, facts: Facts) -> Expr:
         if isinstance(e, tvm.ir.Constant):
@@ -144,40 +130,26 @@ class Narrower(Mutator):
         if kind in ir.COMPARISONS:
             if (a := self._narrow(e.a, facts)) and (b := self._narrow(e.b, facts)):
                 return kind(self._use(a), self._use(b))
-        elif kind is not prim.Ramp and (value := self._narrow(e, facts, _WIDEST_VECTOR)):
+        elif kind is not prim.Ramp and (value := self._narrow(e, facts, WIDEST_VECTOR)):
             return self._widened(value, facts.terms(e), ir.dtype_of(e))
         elif kind is prim.Cast and (value := self._narrow(e.value, facts)):
             return ir.cast(ir.dtype_of(e), self._use(value))
         elif kind is prim.Add and (gathered := self._gather(e, facts)) is not None:
             return gathered
         elif ir.op_name(e) == "tirx.tvm_access_ptr":
-            return ir.with_children(e, [self.index(arg, facts) for arg in e.args])
+            args = [self.index(arg, facts) for arg in e.args]
+            return ir.with_children(e, [*args[:2], _as_offsets(args[2]), *args[3:]])
         return self.inside_expr(e, facts)
-
-    def _addends(self, e: Expr, facts: Facts) -> tuple[list[Expr], Terms]:
-        """Those of a sum that have no 32-bit form, such as data, and the total of the others."""
-        wide, total, stack = [], Terms.of(0), [e]
-        while stack:
-            x = stack.pop()
-            if type(x) is Var and x in self._inlined:
-                stack.append(self._inlined[x])
-            elif self._narrow(x, facts, _WIDEST_VECTOR) is not None:
-                total += facts.terms(x)
-            elif type(x) is prim.Add:
-                stack += [x.b, x.a]
-            else:
-                wide.append(x)
-        return wide, total
 
     def _gather(self, e: Expr, facts: Facts) -> Expr | None:
         """i + loaded + j -> loaded + (i + j), with the second sum in 32 bits."""
         if ir.dtype_of(e) != "int64" or not facts.is_data(e):
             return None
-        data, total = self._addends(e, facts)
+        data, total = self._gathers.addends(e, facts)
         if not data or total.constant is not None:
             return None
         try:
-            rest = self.indices.sum(total, facts, _WIDEST_VECTOR)
+            rest = self.indices.sum(total, facts, WIDEST_VECTOR)
         except TooWide:
             return None
         result = self._widened(rest, total, "int64")
@@ -189,6 +161,8 @@ class Narrower(Mutator):
         if type(s) is tirx.BufferStore:
             indices = [self._address(s.buffer, i, facts) for i in s.indices]
             return ir.store(s.buffer, self.expr(s.value, facts), indices)
+        if type(s) is tirx.SeqStmt:
+            return nesting.nest([(part, self.stmt(part, facts)) for part in s.seq], facts)
         if type(s) is tirx.Bind:
             return self._bind(s, facts)
         if type(s) is tirx.For and s.kind != tirx.ForKind.THREAD_BINDING:
@@ -219,7 +193,7 @@ class Narrower(Mutator):
         if ir.is_integer(ir.dtype_of(s.var)) and not facts.reads_memory(s.value):
             self._inlined[s.var] = s.value
             atom = facts.terms(s.var).atom
-            if atom is not None and atom.kind == "var" and atom.expr.same_as(s.var):
+            if atom is not None and type(atom.expr) is Var and atom.expr.same_as(s.var):
                 self._define_binding(s, facts)
             if s.var not in self._pinned:
                 return ir.no_op()
@@ -271,7 +245,10 @@ class Narrower(Mutator):
         (inner,) = self.scopes(s, [], facts)
         var, first, extent = self._counter(s.loop_var, s.min, s.extent, step, facts)
         self.gains |= not var.same_as(s.loop_var)
+        is_long = facts.bounds(s.extent)[1] > _FEW_TURNS
+        self._loops += is_long
         body = self._body(s.loop_var, var, s.body, inner)
+        self._loops -= is_long
         by = None if s.step is None else ir.const_like(step, var)
         return tirx.For(var, first, extent, s.kind, body, None, s.annotations, by)
 
