@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tvm
 
-from benchmarks import costs, launch, speed, variants, workloads
+from benchmarks import costs, launch, loops, speed, variants, workloads
 from benchmarks.occupancy import resident_warps
 from tests import stand_in_gpu
 from tests.cli.conftest import TRANSPOSE
@@ -82,6 +82,12 @@ def test_costs(transpose):
     assert not costs.regressions(**found)
     ours["warps"] = [32]
     assert costs.regressions(**found)
+
+
+def test_loops():
+    found = loops.measure("encoder", "softmax")
+    assert all(size > loads > 0 for size, loads in found["ours"]["loops"][:1])
+    assert found["ours"]["loops"] and found["constant"]["instructions"] > 0
 
 
 def test_launch(transpose):

@@ -21,3 +21,20 @@ def test_figures_of_each_kernel():
     assert dividing.divisions == 3  # the 64-bit one has a 32-bit short cut
     assert stacked.stack_bytes == 4096 and stacked.spills > 0
     assert 4 <= plain.registers < dividing.registers
+
+
+def test_innermost_loops():
+    source = """
+    extern "C" __global__ void nested(float* a, int n) {
+      #pragma unroll 1
+      for (int i = 0; i < n; ++i) {
+        #pragma unroll 1
+        for (int j = 0; j < n; ++j) a[j] += a[j + n];
+        __syncthreads();
+      }
+    }
+    """
+    (loop,) = sass.kernels(source)["nested"].innermost_loops
+    assert loop.count("LDG.E") == 2 and loop[-1] == "BRA"
+    assert not any(op.startswith("BAR") for op in loop)
+    assert not sass.kernels(SOURCE)["by_constant"].innermost_loops

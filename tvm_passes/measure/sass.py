@@ -9,6 +9,8 @@ from pathlib import Path
 from tvm_passes.measure import toolchain
 
 _INSTRUCTION = re.compile(r"^\s*/\*[0-9a-f]+\*/\s+(?:@\S+\s+)?([A-Z][\w.]*)", re.MULTILINE)
+_LABEL = re.compile(r"(\.L_\w+):")
+_BRANCH = re.compile(r"\bBRA\b.*\((\.L_\w+)\)")
 _SECTION = re.compile(r"^\s*\.section\s+([^,\s]+)", re.MULTILINE)
 _PER_KERNEL = r"nvinfo : EIATTR_{}\b.*?index@\((\w+)\).*?\.word\s+(0x[0-9a-f]+)"
 
@@ -33,6 +35,26 @@ class Kernel:
     def divisions(self) -> int:
         """Divisions by a run-time integer. Each starts by converting the divisor, rounding up."""
         return sum(op.startswith("I2F") and "RP" in op.split(".") for op in self.opcodes)
+
+    @property
+    def innermost_loops(self) -> list[tuple[str, ...]]:
+        """The opcodes from each label to a branch back to it, where no other loop lies between."""
+        opcodes: list[str] = []
+        labels: dict[str, int] = {}
+        loops: dict[int, int] = {}
+        for line in self.text.splitlines():
+            if label := _LABEL.fullmatch(line):
+                labels[label[1]] = len(opcodes)
+            elif (found := _INSTRUCTION.match(line)) and found[1] != "NOP":
+                opcodes.append(found[1])
+                start = labels.get(target[1]) if (target := _BRANCH.search(line)) else None
+                if start is not None and start + 1 < len(opcodes):  # not the trap after EXIT
+                    loops[start] = len(opcodes)
+        return [
+            tuple(opcodes[start:end])
+            for start, end in loops.items()
+            if not any(start < inner and last <= end for inner, last in loops.items())
+        ]
 
     @property
     def spills(self) -> int:
