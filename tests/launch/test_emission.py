@@ -71,3 +71,15 @@ def test_data_that_is_the_same_in_every_thread_is_computed_on_the_host(cuda):
             x, y = np.array([a], "int32"), np.array([b], "int32")
             expected = np.where(k > 0, k + (x * y + 1) // (x - y), k)
         assert program(k, a, b).args[0].tolist() == expected.tolist()
+
+
+def test_a_count_from_the_host_is_still_checked(cuda):
+    body = """
+        n = T.int32()
+        x = T.match_buffer(a, (n,), "int64")
+        for i in T.thread_binding(n, "blockIdx.x"):
+            x[i] = (x[i] << T.Cast("int64", n * 16)) + x[i] // T.Cast("int64", n - 4)
+    """
+    program = cuda.build(script(cuda, "a: T.handle", body))
+    assert program(np.full(4, 5)).args[0].tolist() == [0] * 4
+    assert program(np.full(2, 6)).args[0].tolist() == [6 * 2**32 - 3] * 2

@@ -35,20 +35,24 @@ class Facts:
 
     def __init__(
         self,
-        algebra: Algebra,
+        algebra: Callable[[], Algebra],
         options: Options,
         target: Target | None,
         prover: Callable[[], Prover],
     ) -> None:
-        self.algebra, self.options, self.target = algebra, options, target
-        self._make_prover = prover
+        self.options, self.target = options, target
+        self._shared_algebra, self._make_prover = algebra, prover
 
     @classmethod
     def at_entry(
         cls, func: tirx.PrimFunc, options: Options | None = None, target: Target | None = None
     ) -> Facts:
-        algebra = Algebra(func)
-        return cls(algebra, options or Options(), target, lambda: Prover(algebra.sizes))
+        algebra = functools.cache(lambda: Algebra(func))
+        return cls(algebra, options or Options(), target, lambda: Prover(algebra().sizes))
+
+    @functools.cached_property
+    def algebra(self) -> Algebra:  # many passes find nothing to do before they ask anything
+        return self._shared_algebra()
 
     @functools.cached_property
     def _prover(self) -> Prover:  # most scopes are never asked anything
@@ -63,9 +67,8 @@ class Facts:
 
     def given(self, nonneg: Callable[[], Iterable[Terms]]) -> Facts:
         """These facts, and that none of the values from `nonneg` is negative."""
-        return type(self)(
-            self.algebra, self.options, self.target, lambda: self._prover.assuming(nonneg())
-        )
+        shared = self._shared_algebra, self.options, self.target
+        return type(self)(*shared, lambda: self._prover.assuming(nonneg()))
 
     def assuming(self, condition: Expr, truth: bool = True) -> Facts:
         """The facts in a branch that runs only when `condition` has the value `truth`."""

@@ -14,7 +14,7 @@ from tvm_passes.launch import launches, placement, uniform
 from tvm_passes.launch.capacity import capacities
 from tvm_passes.launch.host import Host, Unfit
 from tvm_passes.launch.narrower import Narrower
-from tvm_passes.shield.marks import HIDDEN
+from tvm_passes.shield.marks import UNLOADED
 
 MOST_ARGUMENTS = 128  # that one kernel gains; CUDA takes 4 KB of them
 
@@ -86,6 +86,6 @@ def _versioned(limits: dict[Var, Expr], launch: Stmt, facts: Facts) -> Stmt:
 
 
 def narrow(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
-    if HIDDEN in func.attrs:
+    if UNLOADED in func.attrs:
         func = launches.for_each_launch(uniform.hoist)(func, facts)
     return launches.for_each_launch(functools.partial(_versioned, capacities(func)))(func, facts)

@@ -53,7 +53,8 @@ class _Hoister(Mutator):
         return self._done[handle][0]
 
     def _argument(self, e: Expr, facts: Facts) -> Expr | None:
-        if type(e) is Var or ir.dtype_of(e) not in _ARGUMENT_TYPES:
+        # A cast stays, so that a divisor or a count under it is still seen to need its check.
+        if type(e) in (Var, prim.Cast) or ir.dtype_of(e) not in _ARGUMENT_TYPES:
             return None
         if (value := self._hosted(e, facts)) is None or not _is_worth_passing(value):
             return None

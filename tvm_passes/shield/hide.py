@@ -11,7 +11,6 @@ that llvm fuses into a sum, and the indices added to an address.
 
 import functools
 import itertools
-import math
 
 from tvm import s_tir, tirx
 from tvm.ir import Call, TensorLoad, Var, prim
@@ -22,7 +21,7 @@ from tvm_passes.core.facts import Facts
 from tvm_passes.core.ir import Expr, Stmt
 from tvm_passes.core.memory import Memory, written_by
 from tvm_passes.core.walk import Mutator
-from tvm_passes.shield import addresses, marks
+from tvm_passes.shield import addresses, hazards, marks
 
 _ADDRESS_TYPES = ("int32", "int64")
 _INT32_MAX = 2**31 - 1
@@ -34,34 +33,12 @@ _HINTS = (ir.LIKELY, "tirx.tvm_thread_invariant")  # other passes look for these
 
 def hide_data(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
     hider = _Hider(func, facts)
-    func = hider.function(func, facts).with_attr(marks.HIDDEN, True)
-    return func.with_attr(marks.GATHERS, True) if hider.gathers else func
-
-
-def _overflows_if_scaled(comparison: Expr) -> bool:
-    """TVM turns `x // 8 < c` into `x < c * 8`, whether or not the type holds that."""
-    limits = [abs(x.value) + 1 for x in ir.children(comparison) if type(x) is prim.IntImm]
-    dtype = ir.dtype_of(comparison.a)
-    if not limits or dtype not in _ADDRESS_TYPES:
-        return False
-    divisors = (x.b for x in ir.subexpressions(comparison) if type(x) in (prim.FloorDiv, prim.Div))
-    scale = math.prod(abs(d.value) for d in divisors if type(d) is prim.IntImm)
-    return scale > 1 and max(limits) * scale > ir.range_of(dtype)[1]
-
-
-def _is_circular(comparison: Expr) -> bool:
-    """TVM divides by zero as it looks for the bounds of `i` in `i < (i + 3) % n`."""
-    for near, far in itertools.permutations(ir.children(comparison)):
-        remainders = (x for x in ir.subexpressions(far) if type(x) is prim.FloorMod)
-        dividends = [x.a for x in remainders if not _is_constant(x.b)]
-        if dividends and not set(ir.variables(*dividends)).isdisjoint(ir.variables(near)):
-            return True
-    return False
+    return hider.function(func, facts).with_attr(dict.fromkeys(sorted(hider.marks), True))
 
 
 class _Hider(Mutator):
     def __init__(self, func: tirx.PrimFunc, facts: Facts) -> None:
-        self.gathers = False
+        self.marks = {marks.HIDDEN}
         self._func = func
         self._caches = addresses.GatherCaches(func, facts)
         self._tags = itertools.count(1)
@@ -76,7 +53,7 @@ class _Hider(Mutator):
         self._done.clear()
         if type(s) is tirx.AttrStmt and isinstance(s.node, tirx.CommReducer):
             s = tirx.AttrStmt(self._reducer(s.node, facts), s.attr_key, s.value, s.body)
-        if facts.target_kind == "cuda" and _moves_bool_vectors(s):
+        if facts.target_kind == "cuda" and hazards.moves_bool_vectors(s):
             s = tirx.For(s.loop_var, s.min, s.extent, tirx.ForKind.UNROLLED, s.body)
         outer = self._lanes
         if type(s) is tirx.For and s.kind == tirx.ForKind.VECTORIZED:
@@ -158,7 +135,7 @@ class _Hider(Mutator):
                 return self._operation(e, facts)
             if kind in (prim.Div, prim.Mod) and self._in_vector(e) and not facts.nonneg(e.a):
                 return self._operation(e, facts)  # TVM divides a ramp as if it never changed sign
-            if kind in ir.COMPARISONS and (_overflows_if_scaled(e) or _is_circular(e)):
+            if kind in ir.COMPARISONS and hazards.aborts_the_simplifier(e):
                 return self._operation(e, facts)
         return self.inside_expr(e, facts)
 
@@ -225,6 +202,8 @@ class _Hider(Mutator):
         if ir.is_float(source):
             result = self._float_operation(e, facts, set())
         else:
+            if not facts.reads_memory(e):
+                self.marks.add(marks.UNLOADED)
             new = [self._operand(operands[0], facts)]
             new += [self._second_operand(e, b, facts) for b in operands[1:]]
             if kind in ir.COMPARISONS and source.startswith("bool"):  # llvm compares them as floats
@@ -310,7 +289,8 @@ class _Hider(Mutator):
     def _indices(self, buffer: Expr, indices: list[Expr], facts: Facts) -> list[Expr]:
         if buffer in self._caches.buffers:
             return indices
-        self.gathers |= any(map(facts.is_data, indices))
+        if any(map(facts.is_data, indices)):
+            self.marks.add(marks.GATHERS)
         return [self._address(index, facts) for index in indices]
 
     def _address(self, e: Expr, facts: Facts) -> Expr:
@@ -377,17 +357,6 @@ def _rebuilt(e: Expr, old: Expr, new: list[Expr]) -> Expr:
 def _is_small_count(shift: Expr, facts: Facts) -> bool:
     lowest, highest = facts.bounds(shift.b)
     return bool(lowest >= 0 and highest < shift.ty.dtype.bits)
-
-
-def _moves_bool_vectors(s: Stmt) -> bool:
-    """TVM's CUDA printer gives each of their lanes two bytes, where a buffer gives it one."""
-    if type(s) is not tirx.For or s.kind != tirx.ForKind.VECTORIZED:
-        return False
-    inner = list(ir.substatements(s.body))
-    values = ir.subexpressions(*(e for part in inner for e in ir.parts(part)[0]))
-    moved = [e for e in values if type(e) is TensorLoad]
-    moved += [part.value for part in inner if type(part) is tirx.BufferStore]
-    return any(ir.dtype_of(e) == "bool" for e in moved)
 
 
 def _is_constant(e: Expr) -> bool:
