@@ -19,6 +19,7 @@ CASES = {
     "a saturated constant in a loop's extent": (LlvmBuild(level=0), 1321, False),
     "a binding of the lane's own number": (CudaBuild(), 1901, True),
     "a division in a branch where its divisor is 0": (LlvmBuild(level=3), 6154, False),
+    "a decided choice, in a product": (PassAlone("SimplifyControlFlow"), 13937, False),
     "a vector store that TVM narrowed": (CudaBuild(), 510, True),
     "a signed division by multiplier in a condition": (CudaBuild(), 6510, True),
     "a negated vector": (CudaBuild(options=one_pass_on(275)), 5506, True),

@@ -227,3 +227,21 @@ def test_the_parts_of_a_loaded_address_may_overflow_32_bits(cuda):
 
     result = cuda.run(main, np.array([2**20, 2**9, (5 - 2**29) * 2**33]), np.zeros((8, 4), "int32"))
     assert result.args[1].sum(axis=1).tolist() == [0, 0, 0, 0, 0, 4, 0, 0]
+
+
+def test_rows_of_allocated_and_strided_buffers_are_gathered_in_32_bits(cuda):
+    @T.prim_func(s_tir=True)
+    def main(a: T.handle, k: T.Buffer((2,), "int32"), out: T.Buffer((2,), "int32")):
+        n, m, step = T.int32(), T.int32(), T.int32()
+        x = T.match_buffer(a, (n, m), "int32", strides=(step, 1))
+        copy = T.sblock_alloc_buffer((n, m), "int32")
+        for i in T.thread_binding(n, "blockIdx.x"):
+            for j in range(m):
+                copy[i, j] = x[i, j]
+        for t in T.thread_binding(2, "threadIdx.x"):
+            out[t] = copy[k[t], t] + x[k[t], t] * 10
+
+    program = cuda.build(main)
+    result = program(np.arange(6, dtype="int32").reshape(3, 2), *[np.array([2, 1], "int32")] * 2)
+    assert result.args[2].tolist() == [44, 33]
+    assert "int64_t" not in source_of(program, result.kernels[-1])

@@ -219,3 +219,21 @@ def test_a_bound_ends_at_a_store_to_an_argument_that_may_be_the_same(device):
 def test_other_kernels_keep_restrict(emulator, body, attrs):
     func = script(emulator, "x: ints(1), y: ints(1), out: ints(1)", body, attrs)
     assert "__restrict__ x_ptr" in emulator.build(func).source
+
+
+def test_a_hash_in_a_block_axis_is_not_taken_for_the_row_of_a_cache(llvm):
+    body = """
+        counts = T.sblock_alloc_buffer((8,), "int32")
+        for j in range(8):
+            counts[j] = 0
+        for j in range(4):
+            with T.sblock("count"):
+                v = T.axis.spatial(8, k[j] * 7 % 7)
+                counts[v] = counts[v] + 1
+        for j in range(4):
+            out[j] = counts[k[j] * 7 % 7]
+    """
+    k = array("int32", 1, 2**30, 2**31 - 1, 5)
+    buckets = k * np.int32(7) % 7
+    result = llvm.run(script(llvm, "k: ints(4), out: ints(4)", body), k, np.zeros(4, "int32"))
+    assert result.args[1].tolist() == np.bincount(buckets)[buckets].tolist() != [4] * 4

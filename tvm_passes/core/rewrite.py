@@ -44,13 +44,11 @@ def rule(*nodes: type, once: bool = False) -> Callable[[Callable[[Any, Facts], A
 
 
 def _turns_index(old: Expr, new: Expr, facts: Facts) -> bool:
-    """Whether a rule has dropped the last operand that made an integer data."""
-    if new is old or not ir.is_integer(ir.dtype_of(old)):
-        return False
-    return facts.is_data(old) and not facts.is_data(new)
+    """Whether a rule has dropped the last operand that made an integer or a condition data."""
+    return new is not old and facts.is_data(old) and not facts.is_data(new)
 
 
-def _would_not_wrap(old: Expr, new: Expr, facts: Facts) -> bool:
+def _loses_its_definition(old: Expr, new: Expr, facts: Facts) -> bool:
     """Whether an operation that was defined for data, whatever its operands, may now not be."""
     kind = type(old)
     if kind is prim.Let:
@@ -90,7 +88,7 @@ class Rewriter(Mutator):
             return done[0]
         offers = self._offers
         result = self.inside_expr(e, facts)
-        if result is not e and not self._keeps_data and _would_not_wrap(e, result, facts):
+        if result is not e and not self._keeps_data and _loses_its_definition(e, result, facts):
             result = self._as_data(e, facts)
         elif type(result) in self._rules:
             self._offers += 1

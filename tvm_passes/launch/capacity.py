@@ -1,4 +1,4 @@
-"""How far from an argument's start a kernel may read or write."""
+"""How far from a global buffer's start a kernel may read or write."""
 
 import functools
 
@@ -11,26 +11,33 @@ from tvm_passes.core.nature import buffer_parameters
 
 
 def capacities(func: tirx.PrimFunc) -> dict[Var, Expr]:
-    """For each flat view of a compact argument, an index that no access in bounds reaches.
+    """For each flat global buffer, a size that no index in bounds reaches, in either direction.
 
-    It comes from the argument's shape, which the host checks, and not from the view's own.
+    A view's comes from the argument or the allocation behind it, for nothing checks its own shape.
     """
-    compact = {buffer for buffer in buffer_parameters(func) if not buffer.strides}
-    found = {}
+    owners, found = set(buffer_parameters(func)), {}
     for s in ir.substatements(func.body):
-        if type(s) is tirx.DeclBuffer and (argument := ir.viewed_by(s)) in compact:
-            view = s.buffer
-            is_flat = len(view.shape) == 1 and not view.strides and _is_zero(view.elem_offset)
-            if is_flat and view.dtype == argument.dtype:
-                one = ir.const(1, "int64")
-                cells = functools.reduce(prim.Mul, (_wide(n) for n in argument.shape), one)
-                found[view] = prim.Add(cells, _wide(argument.elem_offset))
+        if type(s) is tirx.AllocBuffer and s.buffer.scope() == "global":
+            owners.add(owner := s.buffer)
+        elif type(s) is not tirx.DeclBuffer or (owner := ir.viewed_by(s)) not in owners:
+            continue
+        if _is_flat(s.buffer) and s.buffer.dtype == owner.dtype:
+            found[s.buffer] = _reach(owner)
     return found
 
 
-def _wide(e: Expr) -> Expr:
-    return ir.cast("int64", e)
+def _is_flat(buffer: Expr) -> bool:
+    offset = buffer.elem_offset
+    starts_at_zero = type(offset) is prim.IntImm and offset.value == 0
+    return starts_at_zero and len(buffer.shape) == 1 and not buffer.strides
 
 
-def _is_zero(e: Expr) -> bool:
-    return type(e) is prim.IntImm and e.value == 0
+def _reach(buffer: Expr) -> Expr:
+    shape, strides = ([ir.cast("int64", n) for n in x] for x in (buffer.shape, buffer.strides))
+    zero, one = ir.const(0, "int64"), ir.const(1, "int64")
+    if strides:
+        steps = (prim.Max(stride, prim.Sub(zero, stride)) for stride in strides)
+        cells = functools.reduce(prim.Add, map(prim.Mul, shape, steps), one)
+    else:
+        cells = functools.reduce(prim.Mul, shape, one)
+    return prim.Add(cells, ir.cast("int64", buffer.elem_offset))

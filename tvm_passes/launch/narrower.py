@@ -20,7 +20,7 @@ _FEW_TURNS = 4  # in so short a loop, setting up a pointer costs more than stepp
 
 
 def _as_offsets(index: Expr) -> Expr:
-    """An int32 address with its outermost sum in 64 bits, which costs nothing in a pointer.
+    """An int32 address with its last sums and products in 64 bits, as a pointer needs them.
 
     The CUDA compiler then steps that pointer through a loop, even past a load under a condition,
     and folds constants into the access. In int32 it holds base and index, and adds them each time.
@@ -137,6 +137,7 @@ class Narrower(Mutator):
         elif kind is prim.Add and (gathered := self._gather(e, facts)) is not None:
             return gathered
         elif ir.op_name(e) == "tirx.tvm_access_ptr":
+            # Tensor-core loads take a pointer, into which int32 constants are not folded either.
             args = [self.index(arg, facts) for arg in e.args]
             return ir.with_children(e, [*args[:2], _as_offsets(args[2]), *args[3:]])
         return self.inside_expr(e, facts)

@@ -1,8 +1,8 @@
 """Nests each bounds check in an earlier one that it implies.
 
 The edge of a tile unrolls to `if i < n: A; if i + 1 < n: B`. With B inside A's branch, the CUDA
-compiler sees that what A has loaded, such as a bias, is still at hand. Short branches are left
-alone: it predicates those, and issues all their loads together.
+compiler sees that what A has loaded, such as a bias, is still at hand. Equivalent checks merge.
+Branches with no math function are left alone: it predicates those, and issues their loads together.
 """
 
 import dataclasses
@@ -40,7 +40,7 @@ def nest(pairs: list[tuple[Stmt, Stmt]], facts: Facts) -> Stmt:
         if ir.is_no_op(new):
             continue
         is_check = type(old) is type(new) is tirx.IfThenElse and old.else_case is None
-        is_check = is_check and not facts.is_data(old.condition) and _is_long(old.then_case)
+        is_check = is_check and not facts.is_data(old.condition) and _calls_math(old.then_case)
         test = old.condition if is_check else None
         while open_branches and (test is None or not _implies(test, open_branches[-1].test, facts)):
             close()
@@ -55,8 +55,7 @@ def nest(pairs: list[tuple[Stmt, Stmt]], facts: Facts) -> Stmt:
     return ir.seq(done)
 
 
-def _is_long(body: Stmt) -> bool:
-    """Whether it calls a math function."""
+def _calls_math(body: Stmt) -> bool:
     values = (e for s in ir.substatements(body) for e in ir.parts(s)[0])
     calls = (e for e in ir.subexpressions(*values) if ir.is_float(ir.dtype_of(e)))
     return any((ir.op_name(e) or "").startswith("tirx.") for e in calls)

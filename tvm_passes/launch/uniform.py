@@ -20,7 +20,7 @@ def hoist(launch: Stmt, facts: Facts) -> Stmt:
 
 
 class _Hoister(Mutator):
-    """Takes only what the shield has hidden, which is exact on either side and cannot trap."""
+    """Takes only data with a `keep` in it: the shield then makes it exact on the host too."""
 
     def __init__(self, launch: Stmt) -> None:
         self.bindings: dict[int, Stmt] = {}
@@ -68,7 +68,7 @@ class _Hoister(Mutator):
         var = self.bindings[key].var
         return ir.with_children(e, [var, e.args[1]]) if ir.op_name(e) == ir.KEEP else var
 
-    def _hosted(self, e: Expr, facts: Facts) -> Expr:
+    def _hosted(self, e: Expr, facts: Facts) -> Expr | None:
         """`e` in the host's variables. None if the host cannot compute it."""
         if (handle := e.__chandle__()) not in self._on_host:
             self._on_host[handle] = self._translated(e, facts), e
@@ -84,7 +84,7 @@ class _Hoister(Mutator):
             return None if (value := facts.value_of(e)) is None else self._hosted(value, facts)
         if kind not in ir.BINARY and kind is not prim.Cast and ir.op_name(e) != ir.KEEP:
             return None
-        operands = [self._hosted(operand, facts) for operand in ir.children(e)]
+        operands: list[Expr] = [self._hosted(operand, facts) for operand in ir.children(e)]
         if any(x is None for x in operands):
             return None
         if kind in ir.DIVISIONS and not (type(e.b) is prim.IntImm and e.b.value > 0):

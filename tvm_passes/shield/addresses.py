@@ -121,11 +121,33 @@ def _sources(values: list[Expr], facts: Facts) -> list[Expr]:
     return found
 
 
+def is_affine(e: Expr, facts: Facts, scaled: bool = True) -> bool:
+    """Whether the algebra of indices is right for `e` unless `e` itself overflows.
+
+    Data may be shifted, clamped, divided by a constant and then scaled, but not scaled first.
+    """
+    kind = type(e)
+    if not facts.is_data(e):
+        return True
+    if kind is TensorLoad:
+        return ir.is_integer(ir.dtype_of(e)) and all(is_affine(i, facts) for i in ir.children(e))
+    if ir.dtype_of(e) not in ("int32", "int64") or kind is Var:
+        return kind is Var
+    if kind in (prim.FloorDiv, prim.FloorMod):
+        return type(e.b) is prim.IntImm and e.b.value > 0 and is_affine(e.a, facts, False)
+    if kind is prim.Mul and not (scaled and sum(map(facts.is_data, (e.a, e.b))) == 1):
+        return False
+    if kind is prim.Cast and e.value.ty.dtype.bits > e.ty.dtype.bits:
+        return False
+    operands_only = (prim.Add, prim.Sub, prim.Mul, prim.Min, prim.Max, prim.Cast)
+    return kind in operands_only and all(is_affine(x, facts, scaled) for x in ir.children(e))
+
+
 class GatherCaches(Mutator):
     """The buffers that `compute_at` has placed at rows chosen by data, and the axes that choose.
 
     It derived those rows with TVM's simplifier, and the build must find them again, or it would
-    allocate the whole table. So they stay as they are.
+    allocate the whole table. So those that `is_affine` stay as they are.
     """
 
     def __init__(self, func: tirx.PrimFunc, facts: Facts) -> None:
@@ -139,7 +161,7 @@ class GatherCaches(Mutator):
     def stmt(self, s: Stmt, facts: Facts) -> Stmt:
         if type(s) is s_tir.SBlockRealize:
             pairs = zip(s.block.iter_vars, s.iter_values, strict=True)
-            if chosen := {axis.var for axis, value in pairs if facts.is_data(value)}:
+            if chosen := {a.var for a, e in pairs if facts.is_data(e) and is_affine(e, facts)}:
                 self._find(s.block, chosen)
         return self.inside_stmt(s, facts)
 

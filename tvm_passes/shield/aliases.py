@@ -47,7 +47,10 @@ def _writes_through_one_of_two_views(func: tirx.PrimFunc) -> bool:
 
 
 def _reloads(func: tirx.PrimFunc, facts: Facts) -> bool:
-    """Whether a load of an argument is repeated after a store to another of the same type."""
+    """Whether one load of an argument stands before and after a store to another of its type.
+
+    The turns of a loop do not count, or every accumulation into an argument would.
+    """
     arguments = set(buffer_parameters(func))
     identity = facts.algebra.nature.identity
     loaded: dict[int, Var] = {}

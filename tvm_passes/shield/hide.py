@@ -287,7 +287,7 @@ class _Hider(Mutator):
     # Addresses
 
     def _indices(self, buffer: Expr, indices: list[Expr], facts: Facts) -> list[Expr]:
-        if buffer in self._caches.buffers:
+        if buffer in self._caches.buffers and all(addresses.is_affine(i, facts) for i in indices):
             return indices
         if any(map(facts.is_data, indices)):
             self.marks.add(marks.GATHERS)

@@ -28,12 +28,12 @@ def widen_offsets(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
             buffers.append(s.buffer)
         elif type(s) is s_tir.SBlock:
             buffers.extend(s.alloc_buffers)
-    if all(_span(buffer, facts) is None for buffer in buffers):
+    if all(_large_span(buffer, facts) is None for buffer in buffers):
         return func
     return _Widener().function(func, facts)
 
 
-def _span(buffer: Expr, facts: Facts) -> Terms | None:
+def _large_span(buffer: Expr, facts: Facts) -> Terms | None:
     """More than any offset that TVM computes in int32. None if there is none that can overflow."""
     ty = buffer.ty
     shape, strides = list(ty.shape), list(ty.strides)
@@ -69,7 +69,7 @@ class _Widener(Mutator):
         return s
 
     def _note(self, e: Expr, facts: Facts) -> None:
-        """A loop over all the cells at once shows that their number fits, as indices do."""
+        """An int32 product in an extent or a condition fits, for indices do not overflow."""
         if type(e) is prim.Mul and ir.dtype_of(e) == "int32" and not facts.is_data(e):
             self._fitting.append(facts.terms(e))
         elif type(e) in _ARITHMETIC or type(e) in ir.COMPARISONS:
@@ -77,7 +77,7 @@ class _Widener(Mutator):
             self._note(e.b, facts)
 
     def _is_large(self, buffer: Expr, facts: Facts) -> bool:
-        span = _span(buffer, facts)
+        span = _large_span(buffer, facts)
         return span is not None and span not in self._fitting
 
     def _corners(self, block: Stmt, facts: Facts) -> list[Expr]:
