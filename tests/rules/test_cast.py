@@ -203,6 +203,18 @@ def test_float_to_integer_saturates(device, source, lanes):
         p.assert_same(result, saturated(values, dtype), values, label=dtype)
 
 
+@pytest.mark.parametrize("lanes", [1, 4])
+@pytest.mark.parametrize("source", ["float16", "float32"])
+def test_a_rounded_float_saturates(llvm, source, lanes):
+    ties = (np.arange(-65000, 65000, 7) + 0.5).astype(source)
+    values = np.concatenate([p.floats(source), ties, np.nextafter(ties, 0)])
+    values = values[: len(values) // 4 * 4]
+    narrow = ["int8", "uint8", "int16", "uint16"]
+    results = p.run(llvm, lambda v: [Cast(t, tirx.round(v)) for t in narrow], values, lanes=lanes)
+    for dtype, result in zip(narrow, results, strict=True):
+        p.assert_same(result, saturated(np.rint(values), dtype), values, label=dtype)
+
+
 def test_nested_casts_build_in_linear_time(device):
     def nested(v):
         for _ in range(24):

@@ -41,6 +41,24 @@ def _widened(e: Expr) -> Expr:
     return _as("float32", e) if e.ty.dtype.bits < 32 else e
 
 
+def _rounded_and_saturated(call: Expr) -> Expr:
+    """Added to 1.5 * 2^23, a small float32 is rounded to even and lands in the sum's low bits.
+
+    That is one instruction, where plain x86-64 calls a function to round each lane.
+    """
+
+    def body(x: Expr) -> Expr:
+        limits = np.iinfo(_element(call))
+        low, high, wrapped_zero = (_like(x, c) for c in (limits.min, limits.max, 2**limits.bits))
+        raised = Select(LT(x, low), low, x)
+        clamped = Select(GT(raised, high), high, raised)
+        number = Select(LT(clamped, wrapped_zero), clamped, wrapped_zero)  # in place of NaN
+        total = Add(number, _like(x, 1.5 * 2**23))
+        return Cast(call.ty, tirx.reinterpret(_type_like(x, "uint32"), total))
+
+    return _let(_widened(call.args[0].args[0]), body)
+
+
 def saturate(call: Expr) -> Expr:
     limits = np.iinfo(_element(call))
 
@@ -64,7 +82,9 @@ def llvm_saturate(call: Expr) -> Expr:
     """
     x = call.args[0]
     if not any(ir.op_name(e) == ir.op_name(call) for e in ir.subexpressions(x)):
-        return saturate(call)
+        rounds = ir.op_name(x) in ("tirx.round", "tirx.nearbyint") and x.ty.dtype.bits <= 32
+        is_quantisation = rounds and call.ty.dtype.bits <= 16
+        return _rounded_and_saturated(call) if is_quantisation else saturate(call)
     name = "llvm.fptoui.sat" if _element(call).startswith("u") else "llvm.fptosi.sat"
     return tirx.call_llvm_pure_intrin(call.ty.dtype, name, _widened(x))
 
