@@ -22,6 +22,7 @@ CASES = {
     "a decided choice, in a product": (PassAlone("SimplifyControlFlow"), 13937, False),
     "a vector store that TVM narrowed": (CudaBuild(), 510, True),
     "a signed division by multiplier in a condition": (CudaBuild(), 6510, True),
+    "a dividend that one block makes negative": (CudaBuild(options=one_pass_on(260)), 5203, True),
     "a negated vector": (CudaBuild(options=one_pass_on(275)), 5506, True),
 }
 

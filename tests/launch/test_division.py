@@ -12,6 +12,7 @@ from tvm.script import tirx as T
 
 from tests.proof import smt
 from tests.proof.rules import facts_for
+from tests.shield.programs import script
 from tvm_passes.core import ir
 from tvm_passes.launch import magic
 from tvm_passes.launch.host import Host
@@ -133,3 +134,16 @@ def test_nested_divisions_in_conditions_build(cuda):
     x = (t - 3) * (t - 5)
     want = np.where(x // 2 % 3 < 1, np.where((x % 2 + x // 3) // 2 <= 0, x, 7), -9)
     assert cuda.run(main, 2, 3, np.full(8, -9, "int32")).args[2].tolist() == want.tolist()
+
+
+@pytest.mark.parametrize("value", ["(b - 1) % m", "(b - 1) % (m - 3)", "(b - 5) // (m - 4)"])
+def test_a_bound_division_of_an_index_that_starts_below_zero(cuda, value):
+    body = f"""
+        m = T.int32()
+        out = T.match_buffer(a, (m,), "int32")
+        for b in T.thread_binding(m, "blockIdx.x"):
+            x: T.let[T.int32] = {value}
+            out[b] = T.max(x, -x)
+    """
+    result = cuda.run(script(cuda, "a: T.handle", body), np.zeros(7, "int32"))
+    assert result.args[0].tolist() == [abs(eval(value, {"b": b, "m": 7})) for b in range(7)]

@@ -102,13 +102,15 @@ class Narrower(Mutator):
             return self._use(value)
         return self.expr(e, facts)
 
-    def _address(self, buffer: Var, e: Expr, facts: Facts) -> Expr:
+    def _address(self, buffer: Var, e: Expr, facts: Facts, stores: bool = False) -> Expr:
         is_gather = buffer in self._capacities and facts.is_data(e)
         if is_gather and self._host.is_fixed(capacity := facts.terms(self._capacities[buffer])):
             with contextlib.suppress(TooWide):
                 return self._use(self._gathers.address(e, capacity, facts))
         index = self.index(e, facts)
-        is_stepped = self._loops and buffer.scope() == "global" and not facts.is_data(e)
+        # Loads from shared memory stay in int32: with 64 bits, NVRTC gives kernels more registers.
+        is_far = buffer.scope() == "global" or (stores and buffer.scope().startswith("shared"))
+        is_stepped = self._loops and is_far and not facts.is_data(e)
         return _as_offsets(index) if is_stepped else index
 
     def expr(self, e: Expr, facts: Facts) -> Expr:
@@ -160,7 +162,7 @@ class Narrower(Mutator):
 
     def stmt(self, s: Stmt, facts: Facts) -> Stmt:
         if type(s) is tirx.BufferStore:
-            indices = [self._address(s.buffer, i, facts) for i in s.indices]
+            indices = [self._address(s.buffer, i, facts, stores=True) for i in s.indices]
             return ir.store(s.buffer, self.expr(s.value, facts), indices)
         if type(s) is tirx.SeqStmt:
             return nesting.nest([(part, self.stmt(part, facts)) for part in s.seq], facts)

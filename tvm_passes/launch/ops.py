@@ -44,7 +44,9 @@ def repeats_its_dividend(e: Expr) -> bool:
 
 
 def _unsigned(e: Expr) -> Expr:
-    return ir.cast("u" + ir.dtype_of(e), e)
+    """`| 0` hides the bounds of `e`: in a binding, TVM casts them too, and aborts below 0."""
+    opaque = e if type(e) is prim.IntImm else prim.BitwiseOr(e, ir.const_like(0, e))
+    return ir.cast("u" + ir.dtype_of(e), opaque)
 
 
 def _sign(e: Expr) -> Expr:
@@ -102,7 +104,7 @@ def lower_by_multiplier(call: Expr) -> Expr:
 
 
 def _lower_quotient(call: Expr) -> Expr:
-    return prim.Cast("int32", prim.Div(*(ir.cast("uint32", arg) for arg in call.args)))
+    return prim.Cast("int32", prim.Div(*map(_unsigned, call.args)))
 
 
 for _name, _lower in ((QUOTIENT, _lower_quotient), (BY_MULTIPLIER, lower_by_multiplier)):
