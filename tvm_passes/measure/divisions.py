@@ -41,6 +41,8 @@ def left_in(kernel: tirx.PrimFunc, whole: tirx.PrimFunc) -> list[str]:
         match e:
             case tirx.Cast():
                 return text(e.value, depth, binding)
+            case tirx.BitwiseOr(b=tirx.IntImm(value=0)):  # it only hides bounds from TVM
+                return text(e.a, depth, binding)
             case tirx.IntImm():
                 return str(e.value)
             case tvm.ir.Var():
