@@ -17,6 +17,7 @@ LIKELY = "prim.likely"
 KEEP = "tvm_passes.keep"
 
 DIVISIONS = (prim.FloorDiv, prim.FloorMod, prim.Div, prim.Mod)
+SHIFTS = (prim.LShift, prim.RShift)
 COMPARISONS = (prim.LT, prim.LE, prim.GT, prim.GE, prim.EQ, prim.NE)
 BINARY = frozenset(
     (prim.Add, prim.Sub, prim.Mul, prim.Min, prim.Max, prim.And, prim.Or, *DIVISIONS, *COMPARISONS)
@@ -186,6 +187,10 @@ def variables(*roots: Expr) -> list[Var]:
     return [e for e in subexpressions(*roots) if type(e) is Var]
 
 
+def loads(*roots: Expr) -> list[Expr]:
+    return [e for e in subexpressions(*roots) if type(e) is TensorLoad]
+
+
 def store(buffer: Var, value: Expr, indices: Sequence[Expr]) -> Stmt:
     """A store. TVM's NarrowDataType can leave one with a narrower value than its buffer holds."""
     dtype, element = dtype_of(value), element_of(str(buffer.dtype))
@@ -249,6 +254,11 @@ def substatements(root: Stmt) -> Iterator[Stmt]:
         s = stack.pop()
         yield s
         stack.extend(reversed(parts(s)[1]))
+
+
+def expressions_under(root: Stmt) -> Iterator[Expr]:
+    """Each expression in `root` and in the statements under it, once."""
+    return subexpressions(*(e for s in substatements(root) for e in parts(s)[0]))
 
 
 def viewed_by(declaration: Stmt) -> Expr:

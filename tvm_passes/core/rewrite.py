@@ -14,8 +14,7 @@ from tvm_passes.core.ir import Expr, Stmt
 from tvm_passes.core.walk import Mutator
 
 MOST_NESTED_REWRITES = 24  # of a replacement's replacement; simplifying rules end long before
-_SHIFTS = (prim.LShift, prim.RShift)
-_PARTIAL = (prim.Add, prim.Sub, prim.Mul, prim.Cast, *_SHIFTS, *ir.DIVISIONS)  # on indices
+_PARTIAL = (prim.Add, prim.Sub, prim.Mul, prim.Cast, *ir.SHIFTS, *ir.DIVISIONS)  # on indices
 _BINDERS = (tirx.Bind, tirx.For, s_tir.SBlockRealize)
 
 
@@ -59,7 +58,7 @@ def _loses_its_definition(old: Expr, new: Expr, facts: Facts) -> bool:
         return not facts.positive(new.b)
     if kind is prim.Cast:
         return ir.dtype_of(new.value).startswith("int64") and not facts.fits(new.value, "int32")
-    return kind in _SHIFTS or not facts.fits(new, ir.element_of(ir.dtype_of(new)))
+    return kind in ir.SHIFTS or not facts.fits(new, ir.element_of(ir.dtype_of(new)))
 
 
 class Rewriter(Mutator):
@@ -122,8 +121,7 @@ class Rewriter(Mutator):
         """Whether it could matter to an operation that `var` is data."""
         if self._body is None:
             return True
-        statements = list(ir.substatements(self._body))
-        nodes = ir.subexpressions(*(e for s in statements for e in ir.parts(s)[0]))
+        nodes, statements = ir.expressions_under(self._body), ir.substatements(self._body)
         users = [e for e in nodes if type(e) in _PARTIAL or type(e) is prim.Let]
         users += [e for s in statements if type(s) in _BINDERS for e in ir.parts(s)[0]]
         return any(var.same_as(other) for other in ir.variables(*users))

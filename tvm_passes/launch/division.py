@@ -7,7 +7,6 @@ from tvm_passes.core.facts import Facts
 from tvm_passes.core.ir import Expr, Stmt
 from tvm_passes.core.rewrite import Rewriter, Rule
 from tvm_passes.core.terms import Atom, Terms
-from tvm_passes.core.walk import with_parts
 from tvm_passes.launch import lanes, launches, magic, ops
 from tvm_passes.launch.host import Host
 from tvm_passes.launch.ops import Form
@@ -99,22 +98,18 @@ def _form(e: Expr, facts: Facts) -> Form:
 
 
 def _may_divide(launch: Stmt) -> bool:
-    roots = [e for s in ir.substatements(launch) for e in ir.parts(s)[0]]
     return any(
         (type(e) in ir.DIVISIONS and type(e.b) is not prim.IntImm and ir.is_integer(ir.dtype_of(e)))
         or (ir.op_name(e) == ops.QUOTIENT and type(e.args[1]) is Var)
-        for e in ir.subexpressions(*roots)
+        for e in ir.expressions_under(launch)
     )
 
 
 class _KernelRewriter(Rewriter):
     """Leaves thread extents alone: the host computes them, and has none of our operations."""
 
-    def inside_stmt(self, s: Stmt, facts: Facts) -> Stmt:
-        if ir.is_thread_scope(s):
-            (inner,) = self.scopes(s, [s.value], facts)
-            return with_parts(s, [s.value], [self.stmt(s.body, inner)])
-        return super().inside_stmt(s, facts)
+    def expressions(self, s: Stmt, exprs: list[Expr], facts: Facts) -> list[Expr]:
+        return exprs if ir.is_thread_scope(s) else super().expressions(s, exprs, facts)
 
 
 def expand(launch: Stmt, facts: Facts) -> Stmt:

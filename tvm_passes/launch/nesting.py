@@ -56,8 +56,7 @@ def nest(pairs: list[tuple[Stmt, Stmt]], facts: Facts) -> Stmt:
 
 
 def _calls_math(body: Stmt) -> bool:
-    values = (e for s in ir.substatements(body) for e in ir.parts(s)[0])
-    calls = (e for e in ir.subexpressions(*values) if ir.is_float(ir.dtype_of(e)))
+    calls = (e for e in ir.expressions_under(body) if ir.is_float(ir.dtype_of(e)))
     return any((ir.op_name(e) or "").startswith("tirx.") for e in calls)
 
 

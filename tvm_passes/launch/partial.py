@@ -7,7 +7,7 @@ enclose all of the kernel's work, and the whole launch would be skipped.
 from typing import Any
 
 from tvm import s_tir, tirx
-from tvm.ir import TensorLoad, prim
+from tvm.ir import prim
 
 from tvm_passes.core import ir
 from tvm_passes.core.facts import Facts
@@ -43,7 +43,7 @@ def _may_synchronise(body: Stmt) -> bool:
     for s in ir.substatements(body):
         if type(s) is tirx.Evaluate or (type(s) is s_tir.SBlock and s.init is not None):
             return True
-        loads = [e for e in ir.subexpressions(*ir.parts(s)[0]) if type(e) is TensorLoad]
+        loads = ir.loads(*ir.parts(s)[0])
         buffers = [load.source for load in loads]
         if type(s) is tirx.BufferStore:
             buffers.append(s.buffer)

@@ -6,7 +6,7 @@ from tvm.ir import Var, prim
 from tvm_passes.core import ir, record
 from tvm_passes.core.facts import Facts
 from tvm_passes.core.ir import Expr, Stmt
-from tvm_passes.core.walk import Mutator, with_parts
+from tvm_passes.core.walk import Mutator
 from tvm_passes.launch import launches
 
 _ARGUMENT_TYPES = ("int32", "int64")
@@ -31,15 +31,16 @@ class _Hoister(Mutator):
         self._done: dict[int, tuple[Expr, Expr]] = {}
 
     def stmt(self, s: Stmt, facts: Facts) -> Stmt:
-        if ir.is_thread_scope(s):  # the host computes an extent already
-            (inner,) = self.scopes(s, [s.value], facts)
-            return with_parts(s, [s.value], [self.stmt(s.body, inner)])
         if type(s) is tirx.Bind:
             if s.var in self._bound:  # by an unrolled copy, to another value
                 self._done.clear()
                 self._on_host.clear()
             self._bound.add(s.var)
         return self.inside_stmt(s, facts)
+
+    def expressions(self, s: Stmt, exprs: list[Expr], facts: Facts) -> list[Expr]:
+        """The host computes a thread extent already."""
+        return exprs if ir.is_thread_scope(s) else super().expressions(s, exprs, facts)
 
     def scopes(self, s: Stmt, exprs: list[Expr], facts: Facts) -> list[Facts]:
         return super().scopes(s, list(ir.parts(s)[0]), facts)

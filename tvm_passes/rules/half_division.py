@@ -4,8 +4,6 @@ The sequences are in `intrinsics/cuda_helpers.py`. Here it is decided which divi
 reciprocal: the lanes of a vector, and the iterations of a loop.
 """
 
-from collections.abc import Iterator
-
 from tvm import s_tir, tirx
 from tvm.ir import Call, TensorLoad, Var
 from tvm.ir.prim import Broadcast, Div, Let
@@ -58,10 +56,6 @@ def half_division(e: Expr, facts: Facts) -> Expr | None:
     return Let(divisor, e.b, intrinsics.divide(e.a, divisor, _reciprocal(divisor)))
 
 
-def _expressions(root: Stmt) -> Iterator[Expr]:
-    return ir.subexpressions(*(e for s in ir.substatements(root) for e in ir.parts(s)[0]))
-
-
 class _Hoister(Mutator):
     """Binds a divisor and its reciprocal before the outermost loop that does not change them."""
 
@@ -97,7 +91,7 @@ class _Hoister(Mutator):
         return self._viewed.get(buffer, buffer)
 
     def _fixed_divisors(self, loop: Stmt, facts: Facts) -> list[Expr]:
-        nodes = list(_expressions(loop.body))
+        nodes = list(ir.expressions_under(loop.body))
         divisors = [_scalar(e.b) for e in nodes if _expands(e, facts)]
         if not divisors or facts.less_equal(loop.extent, 1):
             return []

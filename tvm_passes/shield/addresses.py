@@ -99,8 +99,7 @@ def as_branch(e: Expr, facts: Facts) -> Expr | None:
     test, *guarded = ir.children(e)
     if ir.dtype_of(test) != "bool" or not facts.is_data(test):
         return None
-    loads = (x for x in ir.subexpressions(*guarded) if type(x) is TensorLoad)
-    addressing = _sources([index for x in loads for index in ir.children(x)], facts)
+    addressing = _sources([index for x in ir.loads(*guarded) for index in ir.children(x)], facts)
     if not any(facts.same(a, b) for a in addressing for b in _sources([test], facts)):
         return None
     if kind is not prim.Select:
@@ -167,8 +166,7 @@ class GatherCaches(Mutator):
 
     def _find(self, block: Stmt, chosen: set[Var]) -> None:
         for s in ir.substatements(block):
-            values = ir.subexpressions(*ir.parts(s)[0])
-            accesses = [(e.source, ir.children(e)) for e in values if type(e) is TensorLoad]
+            accesses = [(e.source, ir.children(e)) for e in ir.loads(*ir.parts(s)[0])]
             accesses += [(s.buffer, s.indices)] if type(s) is tirx.BufferStore else []
             for buffer, indices in accesses:
                 if buffer in self._allocated and (axes := chosen & set(ir.variables(*indices))):

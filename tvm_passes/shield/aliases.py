@@ -5,7 +5,7 @@ marked `tirx.noalias`. Most kernels need it to be fast, so only those that would
 """
 
 from tvm import tirx
-from tvm.ir import TensorLoad, Var
+from tvm.ir import Var
 
 from tvm_passes.core import ir
 from tvm_passes.core.facts import Facts
@@ -25,7 +25,7 @@ def mark_aliases(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
 
 
 def _loads(s: Stmt) -> list[Expr]:
-    return [e for e in ir.subexpressions(*ir.parts(s)[0]) if type(e) is TensorLoad]
+    return ir.loads(*ir.parts(s)[0])
 
 
 def _writes_through_one_of_two_views(func: tirx.PrimFunc) -> bool:

@@ -7,7 +7,7 @@ evaluates an extent before each iteration. Each would see a store that the body 
 import functools
 
 from tvm import s_tir, tirx
-from tvm.ir import TensorLoad, Var, prim
+from tvm.ir import Var, prim
 
 from tvm_passes.core import ir
 from tvm_passes.core.facts import Facts
@@ -32,7 +32,7 @@ def _divides_by_zero(e: Expr, facts: Facts) -> bool:
 
 
 def _loaded(e: Expr) -> set[Var]:
-    return {part.source for part in ir.subexpressions(e) if type(part) is TensorLoad}
+    return {load.source for load in ir.loads(e)}
 
 
 def _bound(name: str, value: Expr, bindings: list[Stmt]) -> Var:

@@ -39,8 +39,6 @@ def moves_bool_vectors(s: Stmt) -> bool:
     """TVM's CUDA printer gives each of their lanes two bytes, where a buffer gives it one."""
     if type(s) is not tirx.For or s.kind != tirx.ForKind.VECTORIZED:
         return False
-    inner = list(ir.substatements(s.body))
-    values = ir.subexpressions(*(e for part in inner for e in ir.parts(part)[0]))
-    moved = [e for e in values if type(e) is TensorLoad]
-    moved += [part.value for part in inner if type(part) is tirx.BufferStore]
+    moved = [e for e in ir.expressions_under(s.body) if type(e) is TensorLoad]
+    moved += [part.value for part in ir.substatements(s.body) if type(part) is tirx.BufferStore]
     return any(ir.dtype_of(e) == "bool" for e in moved)

@@ -27,7 +27,6 @@ _ADDRESS_TYPES = ("int32", "int64")
 _INT32_MAX = 2**31 - 1
 _SMALLER_THAN_A_SIZE = 2**24  # a bound that no expression of symbolic sizes is likely to have
 _LOGIC = (prim.And, prim.Or, prim.Not)
-_SHIFTS = (prim.LShift, prim.RShift)
 _HINTS = (ir.LIKELY, "tirx.tvm_thread_invariant")  # other passes look for these around a condition
 
 
@@ -131,7 +130,7 @@ class _Hider(Mutator):
         if kind in ir.BINARY or kind in (prim.Cast, prim.BitwiseNot, prim.Ramp):
             if facts.is_data(e) or (kind is prim.Cast and self._is_mask(e.value)):
                 return self._operation(e, facts)
-            if (kind in ir.DIVISIONS or kind in _SHIFTS) and self._may_go_wrong(e, facts):
+            if (kind in ir.DIVISIONS or kind in ir.SHIFTS) and self._may_go_wrong(e, facts):
                 return self._operation(e, facts)
             if kind in (prim.Div, prim.Mod) and self._in_vector(e) and not facts.nonneg(e.a):
                 return self._operation(e, facts)  # TVM divides a ramp as if it never changed sign
@@ -217,7 +216,7 @@ class _Hider(Mutator):
         """A divisor or shift count that is left in a `keep` will be checked at run time."""
         if self._in_range(e, facts):
             return self.expr(b, facts)
-        if type(e) in _SHIFTS and _is_small_count(e, facts):  # compilers drop this mask
+        if type(e) in ir.SHIFTS and _is_small_count(e, facts):  # compilers drop this mask
             return prim.BitwiseAnd(self._operand(b, facts), ir.const_like(e.ty.dtype.bits - 1, b))
         return self._operand(b, facts)
 
@@ -258,13 +257,13 @@ class _Hider(Mutator):
     def _in_range(self, e: Expr, facts: Facts) -> bool:
         """Whether `e` divides or shifts by an index or a constant that needs no check."""
         kind = type(e)
-        if kind not in ir.DIVISIONS and kind not in _SHIFTS:
+        if kind not in ir.DIVISIONS and kind not in ir.SHIFTS:
             return False
         b = e.b
         if facts.is_data(b) and not _is_constant(b):
             return False
         # A branch's condition does not count for a small one: TVM folds both arms as it unrolls.
-        if kind in _SHIFTS:
+        if kind in ir.SHIFTS:
             return _is_small_count(e, facts)
         lowest, highest = facts.bounds(b)
         if max(-lowest, highest) < _SMALLER_THAN_A_SIZE:
@@ -277,7 +276,7 @@ class _Hider(Mutator):
         It would trap where it runs regardless, or abort the build once TVM finds its divisor is 0.
         """
         b = e.b
-        if type(b) is prim.IntImm and 0 < b.value < (32 if type(e) in _SHIFTS else 2**63):
+        if type(b) is prim.IntImm and 0 < b.value < (32 if type(e) in ir.SHIFTS else 2**63):
             return False
         if self._in_range(e, facts):
             return False

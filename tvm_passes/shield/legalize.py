@@ -193,7 +193,7 @@ def _needs_name(e: Expr) -> bool:
             return False  # these print as a name
         if dtype.startswith("bool"):
             return True
-    return any(type(part) is TensorLoad for part in ir.subexpressions(e))
+    return bool(ir.loads(e))
 
 
 def _named(e: Expr) -> Expr:

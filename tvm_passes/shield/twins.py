@@ -43,7 +43,7 @@ def _unified(
     def first_seen(e: Expr, mutator: Expr) -> Expr:
         if ir.op_name(e) != ir.KEEP:
             return mutator.default_mutate(e)
-        loaded = {part.source for part in ir.subexpressions(e) if type(part) is TensorLoad}
+        loaded = {load.source for load in ir.loads(e)}
         if not all(map(may_load, loaded)):
             return e
         return known.setdefault(marks.untagged(e), (e, loaded))[0]
