@@ -6,8 +6,11 @@ Outputs are compared first. The builds take turns, and each figure is a median w
 import dataclasses
 import importlib.util
 import json
+import os
+import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,34 +18,18 @@ import numpy as np
 import tvm
 import typer
 
-from benchmarks import plot, variants, workloads
+from benchmarks import arguments, libraries, plot, workloads
 from benchmarks.command import Names, run
-from benchmarks.workloads import Workload
+from tvm_passes.autotune.errors import TrialFailed
+from tvm_passes.autotune.pool import Pool
 from tvm_passes.cli import common
 from tvm_passes.cli.bench import Rounds
-from tvm_passes.measure import compare, files, inputs, tensors, timing, toolchain
-from tvm_passes.measure.devices import OURS, STOCK, Device, Program
+from tvm_passes.measure import compare, files, tensors, timing, toolchain
+from tvm_passes.measure.devices import Device, Program
 
 SCALES = ("small", "large")
-BUILDS = ("stock", "force32", "constant", "ours")
-_SAMPLE_SECONDS = 0.005
-
-
-def _builds(
-    device: Device, workload: Workload, scales: Sequence[str]
-) -> Iterator[tuple[str, dict[str, Program]]]:
-    def stock(change: Callable[[str, Any], Any]) -> Program:
-        changed = {name: change(name, func) for name, func in workload.functions.items()}
-        return device.build(tvm.IRModule(changed), STOCK, sanitize=False)
-
-    programs = {
-        "stock": stock(lambda _, func: func),
-        "force32": stock(lambda _, func: variants.force32(func, device.target)),
-        "ours": device.build(workload.mod, OURS, sanitize=False),
-    }
-    for scale in scales:
-        fixed = stock(lambda name, func, s=scale: variants.constant(func, workload.sizes(name, s)))
-        yield scale, programs | {"constant": fixed}
+_SAMPLE_SECONDS = 0.002
+_TIMEOUT_SECONDS = 600
 
 
 def _wall_sampler(call: Callable[[], Any], sync: Callable[[], Any]) -> timing.Sampler:
@@ -79,30 +66,44 @@ def _torch(name: str, args: Sequence[Any], device: Device) -> dict[str, timing.S
     return {"torch": _wall_sampler(lambda: TWINS[name](*placed), sync)}
 
 
-def _measure(
-    programs: dict[str, Program], name: str, args: list[Any], twin: bool, copy: bool, rounds: int
-) -> dict[str, timing.Time]:
-    """In the device's process: compare each build's outputs with stock's, then time them all."""
-    device = programs["stock"].device
-
+def _check(programs: dict[str, Program], name: str, args: list[Any]) -> None:
     def outputs(program: Program) -> list[np.ndarray]:
-        placed = [tensors.to_tvm(arg, device.handle) for arg in args]
+        placed = [tensors.to_tvm(arg, program.device.handle) for arg in args]
         program.loaded()[name](*placed)
         return tensors.to_numpy(placed)
 
     expected = outputs(programs["stock"])
     ulps = 16 if any(array.dtype == np.float16 for array in expected) else 256
-    for build in BUILDS[1:]:
-        if found := compare.differences(expected, outputs(programs[build]), ulps):
-            raise ValueError(f"{name}, built as {build}, is not as on stock: {found[0]}")
+    for build, program in programs.items():
+        if build != "stock" and (found := compare.differences(expected, outputs(program), ulps)):
+            raise ValueError(f"built as {build}, it is not as on stock: {found[0]}")
+
+
+def _measure(
+    programs: dict[str, Program], source: str, scale: str, name: str, rounds: int
+) -> dict[str, Any]:
+    """In the device's process: compare each build's outputs with stock's, then time them all."""
+    device = programs["stock"].device
+    workload = libraries.workload(source, device)
+    sizes = workload.sizes(name, scale)
+    args = arguments.generate(workload.mod[name], sizes)
+    _check(programs, name, args)
 
     placed = [tensors.to_tvm(arg, device.handle) for arg in args]
-    samplers = {b: timing.sampler(programs[b], name, placed, _SAMPLE_SECONDS) for b in BUILDS}
-    if twin:
+    samplers = {b: timing.sampler(p, name, placed, _SAMPLE_SECONDS) for b, p in programs.items()}
+    if workload.has_twins:
         samplers |= _torch(name, args, device)
-    if copy:
+    if name in workload.layout:
         samplers["copy"] = _copy(args[-1].nbytes, device)
-    return timing.interleaved(samplers, rounds)
+    times = timing.interleaved(samplers, rounds)
+    return {
+        "workload": workload.name,
+        "scale": scale,
+        "function": name,
+        "sizes": sizes,
+        "layout": name in workload.layout,
+        "seconds": {build: dataclasses.asdict(t) for build, t in times.items()},
+    }
 
 
 def _copy_bandwidth(device: Device, rounds: int) -> float:
@@ -110,31 +111,35 @@ def _copy_bandwidth(device: Device, rounds: int) -> float:
     return 2 * size / timing.interleaved({"copy": _copy(size, device)}, rounds)["copy"].median
 
 
-def _rows(device: Device, workload: Workload, scales: Sequence[str], rounds: int) -> Iterator[Any]:
-    for scale, programs in _builds(device, workload, scales):
-        for name in common.progress(list(workload.functions), f"{workload.name}, {scale}"):
-            sizes = workload.sizes(name, scale)
-            args = inputs.generate(workload.mod[name], sizes)
-            extras = workload.has_twins, name in workload.layout
-            times = device.call(_measure, programs, name, args, *extras, rounds)
-            yield {
-                "workload": workload.name,
-                "scale": scale,
-                "function": name,
-                "sizes": sizes,
-                "layout": name in workload.layout,
-                "seconds": {build: dataclasses.asdict(t) for build, t in times.items()},
-            }
+def _time_all(built: libraries.Programs, device: Device, rounds: int, path: Path) -> dict[str, Any]:
+    """A kernel that is wrong, crashes or hangs is listed under "failures", and the rest go on."""
+    gpu = toolchain.gpu() if device.name == "gpu" else None
+    with closing(Pool(toolchain.gpu_present)) as pool:
+        results: dict[str, Any] = {
+            "hardware": gpu.name if gpu else "CPU (llvm)",
+            "tvm": tvm.__version__,
+            "copy_bytes_per_second": pool.call(_TIMEOUT_SECONDS, _copy_bandwidth, device, rounds),
+            "kernels": [],
+            "failures": [],
+        }
+        for key in common.progress(list(built), "timing"):
+            try:
+                row = pool.call(_TIMEOUT_SECONDS, _measure, built[key], *key, rounds)
+                results["kernels"].append(row)
+            except TrialFailed as error:
+                results["failures"].append(f"{', '.join(key)}: {error}")
+            files.write_whole(path, json.dumps(results, indent=2))
+    return results
 
 
 def _show(rows: list[dict[str, Any]]) -> None:
-    columns = (*BUILDS, "torch", "copy")
+    columns = (*libraries.RECIPES, "torch", "copy")
     for group in dict.fromkeys((row["workload"], row["scale"]) for row in rows):
         own = [row for row in rows if (row["workload"], row["scale"]) == group]
         times = {
             row["function"]: {b: t["median"] for b, t in row["seconds"].items()} for row in own
         }
-        times["all"] = {b: sum(medians[b] for medians in times.values()) for b in BUILDS}
+        times["all"] = {b: sum(medians[b] for medians in times.values()) for b in libraries.RECIPES}
         table = common.table(f"{', '.join(group)} (us)", *columns, "speed-up", "over constant")
         for name, t in times.items():
             cells = [f"{t[build] * 1e6:,.1f}" if build in t else "" for build in columns]
@@ -149,25 +154,21 @@ def main(
     llvm: Annotated[bool, typer.Option("--llvm", help="Time unscheduled CPU builds.")] = False,
     small: Annotated[bool, typer.Option("--small", help="Only the small shapes.")] = False,
     rounds: Rounds = 15,
+    jobs: Annotated[int, typer.Option(min=1, help="Processes that build.")] = os.cpu_count() or 1,
 ) -> None:
-    device = Device("llvm" if llvm else "gpu")
-    gpu = None if llvm else toolchain.gpu()
+    device, scales = Device("llvm" if llvm else "gpu"), SCALES[:1] if small else SCALES
     output.mkdir(parents=True, exist_ok=True)
-    results: dict[str, Any] = {
-        "hardware": gpu.name if gpu else "CPU (llvm)",
-        "tvm": tvm.__version__,
-        "copy_bytes_per_second": device.call(_copy_bandwidth, device, rounds),
-        "kernels": [],
-    }
-    for name in workloads.named(names):
-        workload = workloads.load(name, device.target)
-        results["kernels"] += _rows(device, workload, SCALES[:1] if small else SCALES, rounds)
-        files.write_whole(output / "speed.json", json.dumps(results, indent=2))
-    with files.replacing(output / "speed.png") as partial:
-        plot.draw(results, partial)
+    with tempfile.TemporaryDirectory() as folder:
+        built = libraries.build_all(workloads.named(names), device, scales, Path(folder), jobs)
+        results = _time_all(built, device, rounds, output / "speed.json")
+    if results["kernels"]:
+        with files.replacing(output / "speed.png") as partial:
+            plot.draw(results, partial)
     _show(results["kernels"])
     bandwidth = results["copy_bytes_per_second"] / 1e9
     common.out.print(f"On {results['hardware']}, where a copy moves {bandwidth:,.0f} GB/s.")
+    if results["failures"]:
+        raise ValueError("\n".join(["some kernels were not timed:", *results["failures"]]))
 
 
 if __name__ == "__main__":

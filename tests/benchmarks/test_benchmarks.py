@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tvm
 
-from benchmarks import costs, launch, loops, speed, variants, workloads
+from benchmarks import costs, launch, libraries, loops, speed, variants, workloads
 from benchmarks.occupancy import resident_warps
 from tests import stand_in_gpu
 from tests.cli.conftest import TRANSPOSE
@@ -28,20 +28,20 @@ def test_speed_writes_json_and_a_plot(transpose, tmp_path):
     speed.main([transpose], tmp_path, llvm=True, rounds=2)
     small, large = json.loads((tmp_path / "speed.json").read_text())["kernels"]
     assert (small["sizes"], large["sizes"]) == ({"rows": 3, "cols": 5}, {"rows": 30, "cols": 50})
-    assert all(large["seconds"][build]["median"] > 0 for build in speed.BUILDS)
+    assert all(large["seconds"][build]["median"] > 0 for build in libraries.RECIPES)
     assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_speed_times_nothing_that_is_wrong(transpose, tmp_path, monkeypatch):
     monkeypatch.setattr(variants, "force32", lambda func, _: func.with_body(tvm.tirx.Evaluate(0)))
-    with pytest.raises(ValueError, match="built as force32, is not as on stock"):
-        speed.main([transpose], tmp_path, llvm=True, small=True, rounds=1)
-    assert not (tmp_path / "speed.json").exists()
+    with pytest.raises(ValueError, match="built as force32, it is not as on stock"):
+        speed.main([transpose], tmp_path, llvm=True, small=True, rounds=1, jobs=1)
+    assert not json.loads((tmp_path / "speed.json").read_text())["kernels"]
 
 
 @pytest.mark.slow
 def test_speed_on_the_stand_in_driver(tmp_path):
-    flags = "--small", "--rounds", 2, "--output", tmp_path
+    flags = "--small", "--rounds", 2, "--jobs", 1, "--output", tmp_path
     stand_in_gpu.run(tmp_path, "benchmarks.speed", "convnet", *flags, check=True)
     rows = json.loads((tmp_path / "speed.json").read_text())["kernels"]
     assert [row["function"] for row in rows if "copy" in row["seconds"]] == ["channels_last"]

@@ -49,6 +49,11 @@ def mismatches(expected: np.ndarray, actual: np.ndarray, ulps: float = 0) -> np.
     return np.asarray(~same)
 
 
+def _same_bits(a: np.ndarray, b: np.ndarray) -> bool:
+    """The usual case, found without a float64 copy of each array."""
+    return np.array_equal(a.ravel().view(np.uint8), b.ravel().view(np.uint8))
+
+
 def differences(
     expected: Sequence[Any], actual: Sequence[Any], ulps: float = 0
 ) -> list[Difference]:
@@ -60,7 +65,7 @@ def differences(
         if (a.shape, a.dtype) != (b.shape, b.dtype):
             kinds = (f"{array.dtype}{list(array.shape)}" for array in (a, b))
             found.append(Difference(position, a.size, (), *kinds))
-        elif (wrong := mismatches(a, b, ulps)).any():
+        elif not _same_bits(a, b) and (wrong := mismatches(a, b, ulps)).any():
             index = tuple(map(int, np.unravel_index(wrong.argmax(), wrong.shape)))
             found.append(Difference(position, int(wrong.sum()), index, a[index], b[index]))
     return found
