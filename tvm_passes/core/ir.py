@@ -1,11 +1,11 @@
 """Small helpers for reading and building TIR nodes."""
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import tvm
-from tvm import tirx
+from tvm import s_tir, tirx
 from tvm.ir import Call, TensorLoad, Var, prim
 
 # TVM declares `a`, `b`, `value` and `ty.dtype` on no common base class.
@@ -34,10 +34,21 @@ def register_pure_op(name: str) -> None:
 register_pure_op(KEEP)
 
 
+# Nodes share a few types, whose names are slow to read. An entry holds its type, and so the handle.
+_dtypes: dict[int, tuple[str, Any]] = {}
+_MOST_DTYPES = 4096
+
+
 def dtype_of(e: Expr) -> str:
     """A type's name, such as "int32" or "float16x4". Empty for pointers, buffers and tuples."""
     ty = e.ty
-    return str(ty.dtype) if type(ty) is tvm.ir.PrimType else ""
+    if type(ty) is not tvm.ir.PrimType:
+        return ""
+    if (known := _dtypes.get(ty.__chandle__())) is None:
+        if len(_dtypes) >= _MOST_DTYPES:
+            _dtypes.clear()
+        known = _dtypes[ty.__chandle__()] = str(ty.dtype), ty
+    return known[0]
 
 
 @functools.cache
@@ -127,12 +138,15 @@ def children(e: Expr) -> Sequence[Expr]:
     kind = type(e)
     if kind in BINARY:
         return e.a, e.b
+    if kind is Var or kind is prim.IntImm:
+        return ()
     if kind is prim.Cast or kind is prim.Broadcast:
         return (e.value,)
     if kind is TensorLoad:
-        return tuple(e.indices) if tirx.is_buffer_var(e.source) else ()
+        # Slicing one of TVM's arrays is twice as fast as iterating over it.
+        return e.indices[:] if tirx.is_buffer_var(e.source) else ()
     if kind is Call:
-        return tuple(e.args)
+        return e.args[:]
     if kind is prim.Ramp:
         return e.base, e.stride
     if kind is prim.Select:
@@ -140,7 +154,7 @@ def children(e: Expr) -> Sequence[Expr]:
     if kind is prim.Not or kind is prim.BitwiseNot:
         return (e.a,)
     if kind is prim.Shuffle:
-        return tuple(e.vectors)
+        return e.vectors[:]
     if kind is prim.Let:
         return e.value, e.body
     return ()
@@ -168,7 +182,10 @@ def with_children(e: Expr, new: Sequence[Expr]) -> Expr:
 
 def all_same(old: Iterable[Any], new: Iterable[Any]) -> bool:
     """Whether two lists hold the very same nodes."""
-    return all(a is b or a.same_as(b) for a, b in zip(old, new, strict=True))
+    for a, b in zip(old, new, strict=True):  # noqa: SIM110 (a generator is three times as slow)
+        if a is not b and not a.same_as(b):
+            return False
+    return True
 
 
 def subexpressions(*roots: Expr) -> Iterator[Expr]:
@@ -220,31 +237,38 @@ def seq(stmts: Iterable[Stmt]) -> Stmt:
     return tirx.SeqStmt(flat) if len(flat) > 1 else flat[0] if flat else no_op()
 
 
-def parts(s: Stmt) -> tuple[Sequence[Expr], Sequence[Stmt]]:
+_Parts = tuple[Sequence[Expr], Sequence[Stmt]]
+
+
+def _present(*bodies: Stmt | None) -> list[Stmt]:
+    return [body for body in bodies if body is not None]
+
+
+def _block_parts(s: Stmt) -> _Parts:
+    corners = [axis.min for match in s.match_buffers for axis in match.source.region]
+    return corners, _present(s.init, s.body)
+
+
+_PARTS: dict[type, Callable[[Stmt], _Parts]] = {
+    tirx.BufferStore: lambda s: ((s.value, *s.indices[:]), ()),
+    tirx.SeqStmt: lambda s: ((), s.seq[:]),
+    tirx.For: lambda s: ((s.min, s.extent), (s.body,)),
+    tirx.IfThenElse: lambda s: ((s.condition,), _present(s.then_case, s.else_case)),
+    tirx.Bind: lambda s: ((s.value,), ()),
+    tirx.Evaluate: lambda s: ((s.value,), ()),
+    tirx.Return: lambda s: ((s.value,), ()),
+    tirx.AttrStmt: lambda s: ((s.value,), (s.body,)),
+    tirx.While: lambda s: ((s.condition,), (s.body,)),
+    tirx.AssertStmt: lambda s: ((s.condition,), ()),
+    s_tir.SBlockRealize: lambda s: ((*s.iter_values[:], s.predicate), (s.block,)),
+    s_tir.SBlock: _block_parts,
+}
+
+
+def parts(s: Stmt) -> _Parts:
     """The expressions and the statements directly under a statement."""
-    match s:
-        case tirx.BufferStore():
-            return (s.value, *s.indices), ()
-        case tirx.SeqStmt():
-            return (), tuple(s.seq)
-        case tirx.For():
-            return (s.min, s.extent), (s.body,)
-        case tirx.IfThenElse():
-            return (s.condition,), [b for b in (s.then_case, s.else_case) if b is not None]
-        case tirx.Bind() | tirx.Evaluate() | tirx.Return():
-            return (s.value,), ()
-        case tirx.AttrStmt():
-            return (s.value,), (s.body,)
-        case tirx.While():
-            return (s.condition,), (s.body,)
-        case tvm.s_tir.SBlockRealize():
-            return (*s.iter_values, s.predicate), (s.block,)
-        case tvm.s_tir.SBlock():
-            corners = [axis.min for match in s.match_buffers for axis in match.source.region]
-            return corners, [b for b in (s.init, s.body) if b is not None]
-        case tirx.AssertStmt():
-            return (s.condition,), ()
-    return (), ()
+    read = _PARTS.get(type(s))
+    return ((), ()) if read is None else read(s)
 
 
 def substatements(root: Stmt) -> Iterator[Stmt]:

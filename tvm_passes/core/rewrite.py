@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from tvm import s_tir, tirx
-from tvm.ir import prim
+from tvm.ir import Var, prim
 
 from tvm_passes.core import ir, record
 from tvm_passes.core.facts import Facts
@@ -71,6 +71,7 @@ class Rewriter(Mutator):
             for node in r.nodes:
                 self._rules.setdefault(node, []).append(r)
         self._on_exprs = not all(issubclass(node, tirx.Stmt) for node in self._rules)
+        self._leaves = {Var, prim.IntImm, prim.FloatImm} - self._rules.keys()
         self._nesting = 0
         # Each entry holds its node, so that no other node can take the handle.
         self._done: dict[tuple[int, Facts], tuple[Expr, Expr]] = {}
@@ -79,8 +80,9 @@ class Rewriter(Mutator):
         self._body: Stmt | None = None
 
     def expr(self, e: Expr, facts: Facts) -> Expr:
-        handle = e.__chandle__()
-        if handle in self._inert or not self._on_exprs:
+        if type(e) in self._leaves or not self._on_exprs:
+            return e
+        if (handle := e.__chandle__()) in self._inert:
             return e
         if (done := self._done.get((handle, facts))) is not None:
             self._offers += 1

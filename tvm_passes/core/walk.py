@@ -29,10 +29,14 @@ class Mutator:
         return func if body.same_as(func.body) else func.with_body(body)
 
     def inside_expr(self, e: Expr, facts: Facts) -> Expr:
+        if (kind := type(e)) in ir.BINARY:  # most nodes, so they take the shortest way
+            a, b = e.a, e.b
+            x, y = self.expr(a, facts), self.expr(b, facts)
+            return e if x.same_as(a) and y.same_as(b) else kind(x, y)
         old = ir.children(e)
         if not old:
             return e
-        if type(e) is prim.Let:
+        if kind is prim.Let:
             value = self.expr(old[0], facts)
             facts.bind(e.var, value)
             new = [value, self.expr(old[1], facts)]
