@@ -47,7 +47,7 @@ def widen() -> Pass:
 
 def repair() -> Pass:
     def transform(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
-        return unify_shared_addresses(widen_stored_values(func, facts), facts)
+        return unify_shared_addresses(widen_stored_values(func), facts)
 
     return function_pass(_NAME, _SWITCH, transform)
 
