@@ -1,4 +1,4 @@
-"""How far from a global buffer's start a kernel may read or write."""
+"""The memory behind each global buffer, and how far into it a kernel may read or write."""
 
 import functools
 
@@ -10,11 +10,8 @@ from tvm_passes.core.ir import Expr
 from tvm_passes.core.nature import buffer_parameters
 
 
-def capacities(func: tirx.PrimFunc) -> dict[Var, Expr]:
-    """For each flat global buffer, a size that no index in bounds reaches, in either direction.
-
-    A view's comes from the argument or the allocation behind it, for nothing checks its own shape.
-    """
+def owners_of(func: tirx.PrimFunc) -> dict[Var, Var]:
+    """The argument or allocation behind each flat global buffer. Nothing checks a view's shape."""
     owners, found = set(buffer_parameters(func)), {}
     for s in ir.substatements(func.body):
         if type(s) is tirx.AllocBuffer and s.buffer.scope() == "global":
@@ -22,7 +19,7 @@ def capacities(func: tirx.PrimFunc) -> dict[Var, Expr]:
         elif type(s) is not tirx.DeclBuffer or (owner := ir.viewed_by(s)) not in owners:
             continue
         if _is_flat(s.buffer) and s.buffer.dtype == owner.dtype:
-            found[s.buffer] = _reach(owner)
+            found[s.buffer] = owner
     return found
 
 
@@ -32,7 +29,8 @@ def _is_flat(buffer: Expr) -> bool:
     return starts_at_zero and len(buffer.shape) == 1 and not buffer.strides
 
 
-def _reach(buffer: Expr) -> Expr:
+def reach(buffer: Expr) -> Expr:
+    """A size that no index in bounds reaches, in either direction."""
     shape, strides = ([ir.cast("int64", n) for n in x] for x in (buffer.shape, buffer.strides))
     zero, one = ir.const(0, "int64"), ir.const(1, "int64")
     if strides:

@@ -27,7 +27,7 @@ class Gathers:
     ) -> None:
         self._indices, self._inlined, self._narrow, self._wide = indices, inlined, narrow, wide
 
-    def _resolved(self, e: Expr) -> Expr:
+    def resolved(self, e: Expr) -> Expr:
         while type(e) is Var and e in self._inlined:
             e = self._inlined[e]
         return e
@@ -36,7 +36,7 @@ class Gathers:
         """Those of a sum that have no 32-bit form, such as data, and the total of the others."""
         wide, total, stack = [], Terms.of(0), [e]
         while stack:
-            x = self._resolved(stack.pop())
+            x = self.resolved(stack.pop())
             if self._narrow(x, facts, WIDEST_VECTOR) is not None:
                 total += facts.terms(x)
             elif type(x) is prim.Add:
@@ -50,7 +50,7 @@ class Gathers:
 
     def address(self, e: Expr, capacity: Terms, facts: Facts) -> Narrow:
         """An address below `capacity`, of which the low 32 bits are all. Raises TooWide."""
-        e = self._resolved(e)
+        e = self.resolved(e)
         if not ir.dtype_of(e).startswith("int64"):
             raise TooWide
         if type(e) is prim.Ramp and max(map(abs, facts.bounds(e.stride))) < _LONGEST_STRIDE:
@@ -71,7 +71,7 @@ class Gathers:
 
     def _low_word(self, e: Expr, parts: list[Narrow], facts: Facts) -> Expr:
         """`e` modulo 2^32. Only sums and products commute with that; other operands stay whole."""
-        e = self._resolved(e)
+        e = self.resolved(e)
         if type(e) is prim.IntImm:
             return ir.const(e.value % 2**32, "uint32")
         if (index := self._narrow(e, facts, WIDEST_VECTOR)) is not None:

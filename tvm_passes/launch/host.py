@@ -42,6 +42,7 @@ class Host:
         self._fixed: dict[Atom, bool] = {}
         self._values: dict[Terms, tuple[Expr, int]] = {}
         self._arguments: dict[Terms, Expr] = {}
+        self._multiples: set[tuple[Terms, int]] = set()
 
     def operands(self, atom: Atom) -> tuple[Terms, ...]:
         """Those of an atom. A cast of an int64 index to int32 counts as having one."""
@@ -69,6 +70,11 @@ class Host:
         if not self.facts.nonneg(value):
             self.checks.append(prim.LE(_int64(0), self.value(value)))
             self.facts = self.facts.given(lambda: [value])
+
+    def require_multiple(self, value: Terms, unit: int) -> None:
+        if (value, unit) not in self._multiples:
+            self._multiples.add((value, unit))
+            self.checks.append(prim.EQ(prim.FloorMod(self.value(value), _int64(unit)), _int64(0)))
 
     def require_int32(self, magnitudes: list[Terms]) -> None:
         """Check that none is above the largest int32, leaving out those that others imply."""

@@ -11,7 +11,7 @@ from tvm_passes.core import ir, record
 from tvm_passes.core.facts import Facts
 from tvm_passes.core.ir import Expr, Stmt
 from tvm_passes.launch import launches, placement, uniform
-from tvm_passes.launch.capacity import capacities
+from tvm_passes.launch.capacity import owners_of
 from tvm_passes.launch.host import Host, Unfit
 from tvm_passes.launch.narrower import Narrower
 from tvm_passes.shield.marks import UNLOADED
@@ -45,7 +45,7 @@ def _with_fresh_buffers(launch: Stmt) -> Stmt:
 
 
 def _narrowed(
-    launch: Stmt, facts: Facts, limits: dict[Var, Expr], pinned: set[Var]
+    launch: Stmt, facts: Facts, owners: dict[Var, Var], pinned: set[Var]
 ) -> tuple[Host, Stmt] | None:
     host, free = Host(facts), launches.free_variables(launch)
     # Offsets and the like are not known to be non-negative, but nearly always are.
@@ -54,23 +54,23 @@ def _narrowed(
             for atom in facts.terms(var).nested_atoms():
                 if atom.kind == "var":
                     host.assume(atom.terms)
-    narrower = Narrower(host, limits, set(pinned))
+    narrower = Narrower(host, owners, set(pinned))
     kernel = narrower.stmt(launch, host.facts)
     if not narrower.gains or len(host.bindings) > MOST_ARGUMENTS:
         return None
     kernel = placement.place(kernel, narrower.indices.definitions)
     defined = {*free, *(binding.var for binding in host.bindings)}
     if lost := set(launches.free_variables(kernel)) - defined:
-        return None if lost <= pinned else _narrowed(launch, facts, limits, pinned | lost)
+        return None if lost <= pinned else _narrowed(launch, facts, owners, pinned | lost)
     host.require_int32(list(narrower.indices.magnitudes))
     return host, kernel
 
 
-def _versioned(limits: dict[Var, Expr], launch: Stmt, facts: Facts) -> Stmt:
+def _versioned(owners: dict[Var, Var], launch: Stmt, facts: Facts) -> Stmt:
     if any(launches.has_mark(launch, mark) for mark in (launches.NARROWED, launches.FALLBACK)):
         return launch
     try:
-        found = _narrowed(launch, facts, limits, set()) if _is_candidate(launch) else None
+        found = _narrowed(launch, facts, owners, set()) if _is_candidate(launch) else None
     except Unfit:
         return launch
     if found is None:
@@ -88,4 +88,4 @@ def _versioned(limits: dict[Var, Expr], launch: Stmt, facts: Facts) -> Stmt:
 def narrow(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
     if UNLOADED in func.attrs:
         func = launches.for_each_launch(uniform.hoist)(func, facts)
-    return launches.for_each_launch(functools.partial(_versioned, capacities(func)))(func, facts)
+    return launches.for_each_launch(functools.partial(_versioned, owners_of(func)))(func, facts)

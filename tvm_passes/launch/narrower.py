@@ -12,6 +12,8 @@ from tvm_passes.core.ir import Expr, Stmt
 from tvm_passes.core.terms import Terms
 from tvm_passes.core.walk import Mutator
 from tvm_passes.launch import lanes, nesting
+from tvm_passes.launch.alignment import aligned
+from tvm_passes.launch.capacity import reach
 from tvm_passes.launch.gathers import Gathers
 from tvm_passes.launch.host import Host
 from tvm_passes.launch.indices import WIDEST_VECTOR, Indices, Narrow, TooWide
@@ -42,12 +44,12 @@ class Narrower(Mutator):
     vector load only where it sees the alignment. The CUDA compiler finds the common parts again.
     """
 
-    def __init__(self, host: Host, capacities: dict[Var, Expr], pinned: set[Var]) -> None:
+    def __init__(self, host: Host, owners: dict[Var, Var], pinned: set[Var]) -> None:
         self.indices = Indices(host, self.inside_expr)
         self.gains = False
         self._loops = 0  # the long ones around the current statement
         self._host = host
-        self._capacities = capacities
+        self._owners = owners
         self._pinned = pinned  # variables that something out of our reach refers to
         self._replaced: dict[Var, Expr] = {}
         self._inlined: dict[Var, Expr] = {}
@@ -103,10 +105,12 @@ class Narrower(Mutator):
         return self.expr(e, facts)
 
     def _address(self, buffer: Var, e: Expr, facts: Facts, stores: bool = False) -> Expr:
-        is_gather = buffer in self._capacities and facts.is_data(e)
-        if is_gather and self._host.is_fixed(capacity := facts.terms(self._capacities[buffer])):
-            with contextlib.suppress(TooWide):
-                return self._use(self._gathers.address(e, capacity, facts))
+        if (owner := self._owners.get(buffer)) is not None:
+            if not stores:  # TVM stores whole vectors wherever they are
+                e = aligned(e, owner, self._host, self._gathers, facts)
+            if facts.is_data(e) and self._host.is_fixed(capacity := facts.terms(reach(owner))):
+                with contextlib.suppress(TooWide):
+                    return self._use(self._gathers.address(e, capacity, facts))
         index = self.index(e, facts)
         # Loads from shared memory stay in int32: with 64 bits, NVRTC gives kernels more registers.
         is_far = buffer.scope() == "global" or (stores and buffer.scope().startswith("shared"))
