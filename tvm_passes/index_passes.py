@@ -1,9 +1,17 @@
 """The passes on index arithmetic. `tvm_passes.transform` makes them public."""
 
 import tvm
+from tvm.ir import prim
 from tvm.ir.transform import Pass, PassContext
 
-from tvm_passes.core.passes import Transform, function_pass, prim_funcs, rule_pass, with_functions
+from tvm_passes.core.passes import (
+    Transform,
+    function_pass,
+    prim_funcs,
+    rule_pass,
+    sparse_rules,
+    with_functions,
+)
 from tvm_passes.launch import division, empty, launches, narrow, partial
 from tvm_passes.options import Options
 from tvm_passes.rules import divmod
@@ -20,7 +28,8 @@ def fold_div_mod_early() -> Pass:
 
 
 def fold_div_mod_late() -> Pass:
-    return rule_pass("FoldDivMod", "fold_div_mod", divmod.SIGNS)
+    transform = sparse_rules((prim.FloorDiv, prim.FloorMod), divmod.SIGNS)
+    return function_pass("FoldDivMod", "fold_div_mod", transform)
 
 
 def _launch_pass(name: str, switch: str, transform: Transform, options: Options | None) -> Pass:

@@ -7,13 +7,13 @@ those of the enclosing `pass_context()`, or the defaults.
 
 from collections.abc import Collection
 
-import tvm_ffi
 from tvm import tirx
 from tvm.ir.transform import Pass
 
+from tvm_passes.core import ir
 from tvm_passes.core.facts import Facts
-from tvm_passes.core.passes import Transform, function_pass, rule_pass
-from tvm_passes.core.rewrite import Rule, rewrite
+from tvm_passes.core.passes import function_pass, rule_pass, sparse_rules
+from tvm_passes.core.rewrite import Rule
 from tvm_passes.index_passes import (
     ExpandIndexDivision,
     FoldDivMod,
@@ -38,16 +38,6 @@ __all__ = [
     "SimplifyRamps",
     "SkipEmptyLaunches",
 ]
-
-
-def _holds(func: tirx.PrimFunc, kinds: tuple[type, ...]) -> bool:
-    """Whether a node of these kinds occurs. TVM finds that out much faster than a rewriter."""
-    stop = tvm_ffi.VisitInterrupt(True)
-    return tvm_ffi.structural_walk(func.body, (kinds, lambda _: stop)) is not None
-
-
-def _rules_on(kinds: tuple[type, ...], rules: Collection[Rule]) -> Transform:
-    return lambda func, facts: rewrite(func, facts, rules) if _holds(func, kinds) else func
 
 
 def _branch_pass(name: str, switch: str, rules: Collection[Rule], options: Options | None) -> Pass:
@@ -79,7 +69,7 @@ def SimplifyControlFlow(options: Options | None = None) -> Pass:
 
 def SimplifyRamps(options: Options | None = None) -> Pass:
     """Bring integer vectors into the form of one ramp or broadcast."""
-    transform = _rules_on((tirx.Ramp, tirx.Broadcast), ramp.RULES)
+    transform = sparse_rules((tirx.Ramp, tirx.Broadcast), ramp.RULES)
     return function_pass("SimplifyRamps", "simplify_ramps", transform, options=options)
 
 
@@ -87,7 +77,7 @@ def ExpandHalfDivision(options: Options | None = None) -> Pass:
     """On CUDA, divide 16-bit floats through a float32 reciprocal, correctly rounded."""
 
     def transform(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
-        return half_division.expand(func, facts) if _holds(func, (tirx.Div,)) else func
+        return half_division.expand(func, facts) if ir.holds(func.body, (tirx.Div,)) else func
 
     name, switch = "ExpandHalfDivision", "expand_half_division"
     return function_pass(name, switch, transform, options=options, targets=("cuda",))
@@ -96,7 +86,7 @@ def ExpandHalfDivision(options: Options | None = None) -> Pass:
 def ExpandConstantDivision(options: Options | None = None) -> Pass:
     """Multiply in place of a float division by a constant, where that is exact or allowed."""
     name, switch = "ExpandConstantDivision", "expand_constant_division"
-    transform = _rules_on((tirx.Div,), constant_division.RULES)
+    transform = sparse_rules((tirx.Div,), constant_division.RULES)
     return function_pass(name, switch, transform, options=options)
 
 

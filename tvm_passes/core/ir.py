@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.ir import Call, TensorLoad, Var, prim
 
@@ -133,6 +134,15 @@ def unkept(e: Expr) -> Expr:
     return e
 
 
+_array_size = tvm_ffi.get_global_func("ffi.ArraySize")
+_array_item = tvm_ffi.get_global_func("ffi.ArrayGetItem")
+
+
+def _items(array: Any) -> list[Any]:
+    """`list(array)`, in a third of the time."""
+    return [_array_item(array, k) for k in range(_array_size(array))]
+
+
 def children(e: Expr) -> Sequence[Expr]:
     """The operands of an expression. A node of a kind that we do not know has none."""
     kind = type(e)
@@ -143,10 +153,9 @@ def children(e: Expr) -> Sequence[Expr]:
     if kind is prim.Cast or kind is prim.Broadcast:
         return (e.value,)
     if kind is TensorLoad:
-        # Slicing one of TVM's arrays is twice as fast as iterating over it.
-        return e.indices[:] if tirx.is_buffer_var(e.source) else ()
+        return _items(e.indices) if tirx.is_buffer_var(e.source) else ()
     if kind is Call:
-        return e.args[:]
+        return _items(e.args)
     if kind is prim.Ramp:
         return e.base, e.stride
     if kind is prim.Select:
@@ -154,7 +163,7 @@ def children(e: Expr) -> Sequence[Expr]:
     if kind is prim.Not or kind is prim.BitwiseNot:
         return (e.a,)
     if kind is prim.Shuffle:
-        return e.vectors[:]
+        return _items(e.vectors)
     if kind is prim.Let:
         return e.value, e.body
     return ()
@@ -250,8 +259,8 @@ def _block_parts(s: Stmt) -> _Parts:
 
 
 _PARTS: dict[type, Callable[[Stmt], _Parts]] = {
-    tirx.BufferStore: lambda s: ((s.value, *s.indices[:]), ()),
-    tirx.SeqStmt: lambda s: ((), s.seq[:]),
+    tirx.BufferStore: lambda s: ((s.value, *_items(s.indices)), ()),
+    tirx.SeqStmt: lambda s: ((), _items(s.seq)),
     tirx.For: lambda s: ((s.min, s.extent), (s.body,)),
     tirx.IfThenElse: lambda s: ((s.condition,), _present(s.then_case, s.else_case)),
     tirx.Bind: lambda s: ((s.value,), ()),
@@ -260,7 +269,7 @@ _PARTS: dict[type, Callable[[Stmt], _Parts]] = {
     tirx.AttrStmt: lambda s: ((s.value,), (s.body,)),
     tirx.While: lambda s: ((s.condition,), (s.body,)),
     tirx.AssertStmt: lambda s: ((s.condition,), ()),
-    s_tir.SBlockRealize: lambda s: ((*s.iter_values[:], s.predicate), (s.block,)),
+    s_tir.SBlockRealize: lambda s: ((*_items(s.iter_values), s.predicate), (s.block,)),
     s_tir.SBlock: _block_parts,
 }
 
@@ -283,6 +292,12 @@ def substatements(root: Stmt) -> Iterator[Stmt]:
 def expressions_under(root: Stmt) -> Iterator[Expr]:
     """Each expression in `root` and in the statements under it, once."""
     return subexpressions(*(e for s in substatements(root) for e in parts(s)[0]))
+
+
+def holds(root: Stmt, kinds: tuple[type, ...]) -> bool:
+    """Whether a node of these kinds occurs. TVM finds that out much faster than a rewriter."""
+    stop = tvm_ffi.VisitInterrupt(True)
+    return tvm_ffi.structural_walk(root, (kinds, lambda _: stop)) is not None
 
 
 def viewed_by(declaration: Stmt) -> Expr:

@@ -11,7 +11,7 @@ from tvm.target import Target
 
 from tvm_passes.core import ir, limits, record
 from tvm_passes.core.facts import Facts
-from tvm_passes.core.rewrite import Rule, rewrite
+from tvm_passes.core.rewrite import Rule, SparseRewriter, rewrite
 from tvm_passes.options import Options, active_options, checked
 
 PREFIX = "tvm_passes."
@@ -105,6 +105,17 @@ def rule_pass(
         return func
 
     return function_pass(name, switch, transform, options=options, targets=targets)
+
+
+def sparse_rules(kinds: tuple[type, ...], rules: Collection[Rule]) -> Transform:
+    """Rewriting with rules that fire only on expressions that hold a node of these kinds."""
+
+    def transform(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
+        if not ir.holds(func.body, kinds):
+            return func
+        return SparseRewriter(rules, kinds).function(func, facts)
+
+    return transform
 
 
 def check_limits() -> Pass:

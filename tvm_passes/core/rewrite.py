@@ -153,5 +153,18 @@ class Rewriter(Mutator):
         return node
 
 
+class SparseRewriter(Rewriter):
+    """Passes over each store and binding that holds no node of `kinds`."""
+
+    def __init__(self, rules: Iterable[Rule], kinds: tuple[type, ...]) -> None:
+        super().__init__(rules)
+        self._kinds = kinds
+
+    def expressions(self, s: Stmt, exprs: list[Expr], facts: Facts) -> list[Expr]:
+        if type(s) in (tirx.BufferStore, tirx.Bind) and not ir.holds(s, self._kinds):
+            return exprs
+        return super().expressions(s, exprs, facts)
+
+
 def rewrite(func: tirx.PrimFunc, facts: Facts, rules: Iterable[Rule]) -> tirx.PrimFunc:
     return Rewriter(rules).function(func, facts)
