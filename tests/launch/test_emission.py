@@ -38,6 +38,20 @@ def test_the_loop_of_a_matrix_product_is_no_longer_than_on_stock(cuda):
     np.testing.assert_array_equal(programs[0](a, b, np.zeros((3, 128), "float32")).args[2], a @ b)
 
 
+@pytest.mark.parametrize(("column", "is_pointer"), [("j", True), ("5", False)])
+def test_only_an_address_that_moves_with_a_loop_is_written_in_64_bits(cuda, column, is_pointer):
+    body = f"""
+        for t in T.thread_binding(n, "blockIdx.x"):
+            for j in range(T.int64(8)):
+                out[t] = out[t] * T.float32(2) + x[t, {column}]
+    """
+    program = sized(cuda, body)
+    assert ("int64_t" in source_of(program)) == is_pointer
+    x = np.arange(3 * 2048, dtype="float32").reshape(3, 2048)
+    expected = sum(x[:, eval(column, {"j": j})] * 2 ** (7 - j) for j in range(8))
+    np.testing.assert_array_equal(program(x, np.zeros(3, "float32")).args[1], expected)
+
+
 @pytest.mark.parametrize(("row", "loads"), [("t * 4 + j", 1), ("t * 4 + 3 - j", 4)])
 def test_a_check_is_nested_in_one_that_it_implies(cuda, row, loads):
     body = f"""

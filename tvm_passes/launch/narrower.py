@@ -9,7 +9,7 @@ from tvm.ir import TensorLoad, Var, prim
 from tvm_passes.core import ir
 from tvm_passes.core.facts import Facts
 from tvm_passes.core.ir import Expr, Stmt
-from tvm_passes.core.terms import Terms
+from tvm_passes.core.terms import Atom, Terms
 from tvm_passes.core.walk import Mutator
 from tvm_passes.launch import lanes, nesting
 from tvm_passes.launch.alignment import aligned
@@ -47,7 +47,7 @@ class Narrower(Mutator):
     def __init__(self, host: Host, owners: dict[Var, Var], pinned: set[Var]) -> None:
         self.indices = Indices(host, self.inside_expr)
         self.gains = False
-        self._loops = 0  # the long ones around the current statement
+        self._loops: list[Atom | None] = []  # the long ones around the current statement
         self._host = host
         self._owners = owners
         self._pinned = pinned  # variables that something out of our reach refers to
@@ -112,10 +112,16 @@ class Narrower(Mutator):
                 with contextlib.suppress(TooWide):
                     return self._use(self._gathers.address(e, capacity, facts))
         index = self.index(e, facts)
+        return _as_offsets(index) if self._wants_pointer(buffer, e, facts, stores) else index
+
+    def _wants_pointer(self, buffer: Var, e: Expr, facts: Facts, stores: bool) -> bool:
+        """A pointer that no loop steps would only hold two registers all through the loop."""
+        if not self._loops or facts.is_data(e):
+            return False
+        if buffer.scope() == "global":
+            return any(atom in self._loops for atom in facts.terms(e).nested_atoms())
         # Loads from shared memory stay in int32: with 64 bits, NVRTC gives kernels more registers.
-        is_far = buffer.scope() == "global" or (stores and buffer.scope().startswith("shared"))
-        is_stepped = self._loops and is_far and not facts.is_data(e)
-        return _as_offsets(index) if is_stepped else index
+        return stores and buffer.scope().startswith("shared")
 
     def expr(self, e: Expr, facts: Facts) -> Expr:
         if isinstance(e, tvm.ir.Constant):
@@ -252,10 +258,11 @@ class Narrower(Mutator):
         (inner,) = self.scopes(s, [], facts)
         var, first, extent = self._counter(s.loop_var, s.min, s.extent, step, facts)
         self.gains |= not var.same_as(s.loop_var)
-        is_long = facts.bounds(s.extent)[1] > _FEW_TURNS
-        self._loops += is_long
+        outer = self._loops
+        if facts.bounds(s.extent)[1] > _FEW_TURNS:
+            self._loops = [*outer, inner.terms(s.loop_var).atom]
         body = self._body(s.loop_var, var, s.body, inner)
-        self._loops -= is_long
+        self._loops = outer
         by = None if s.step is None else ir.const_like(step, var)
         return tirx.For(var, first, extent, s.kind, body, None, s.annotations, by)
 
