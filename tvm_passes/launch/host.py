@@ -42,7 +42,6 @@ class Host:
         self._fixed: dict[Atom, bool] = {}
         self._values: dict[Terms, tuple[Expr, int]] = {}
         self._arguments: dict[Terms, Expr] = {}
-        self._multiples: set[tuple[Terms, int]] = set()
 
     def operands(self, atom: Atom) -> tuple[Terms, ...]:
         """Those of an atom. A cast of an int64 index to int32 counts as having one."""
@@ -71,10 +70,11 @@ class Host:
             self.checks.append(prim.LE(_int64(0), self.value(value)))
             self.facts = self.facts.given(lambda: [value])
 
-    def require_multiple(self, value: Terms, unit: int) -> None:
-        if (value, unit) not in self._multiples:
-            self._multiples.add((value, unit))
-            self.checks.append(prim.EQ(prim.FloorMod(self.value(value), _int64(unit)), _int64(0)))
+    def require_multiple(self, e: Expr, unit: int) -> None:
+        """Check that the power of two `unit` divides `e`."""
+        check = prim.EQ(prim.BitwiseAnd(e, ir.const_like(unit - 1, e)), ir.const_like(0, e))
+        if not any(self.facts.same(check, other) for other in self.checks):
+            self.checks.append(check)
 
     def require_int32(self, magnitudes: list[Terms]) -> None:
         """Check that none is above the largest int32, leaving out those that others imply."""

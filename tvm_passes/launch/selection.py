@@ -12,6 +12,7 @@ from tvm.ir import Var, prim
 from tvm_passes.core import ir
 from tvm_passes.core.ir import Expr, Stmt
 from tvm_passes.core.nature import buffer_parameters
+from tvm_passes.launch.alignment import ADDRESS
 from tvm_passes.options import check_names
 
 
@@ -53,6 +54,8 @@ class _Follower:
         kind = ir.op_name(e) or type(e)
         if kind in (prim.IntImm, prim.FloatImm):
             return e.value
+        if kind == ADDRESS:  # as aligned as TVM's own allocations are
+            return 0
         if kind is Var:
             if e not in self._values:
                 raise ValueError(f"the choice of kernel depends on '{e.name}': give its value")
