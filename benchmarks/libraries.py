@@ -74,9 +74,11 @@ def _export(job: _Job, recipe: Recipe, device: Device, library: Path) -> None:
 
 def build_all(
     names: Sequence[str], device: Device, scales: Sequence[str], folder: Path, processes: int
-) -> Programs:
+) -> tuple[Programs, list[str]]:
+    """The functions of which every variant was built, and what went wrong with the others."""
     jobs = [job for name in names for job in _jobs(name, device, scales)]
     found: Programs = {}
+    failures = []
     with ThreadPoolExecutor(processes) as threads, closing(Pool(toolchain.gpu_present)) as pool:
         call = functools.partial(pool.call, _TIMEOUT_SECONDS) if processes > 1 else _in_place
         libraries = [folder / f"{number}.so" for number in range(len(jobs))]
@@ -87,12 +89,15 @@ def build_all(
         for job, library, future in common.progress(
             list(zip(jobs, libraries, futures, strict=True)), "building"
         ):
-            future.result()
+            if (error := future.exception()) is not None:
+                names = ", ".join([job.workload, *job.functions])
+                failures.append(f"{names}: the {job.build} build failed: {error}")
+                continue
             for scale in job.scales:
                 for function in job.functions:
                     program = Program(device, library, function, sanitize=False, source="")
                     found.setdefault((job.workload, scale, function), {})[job.build] = program
-    return found
+    return {key: builds for key, builds in found.items() if len(builds) == len(RECIPES)}, failures
 
 
 def _in_place(function: Callable[..., None], *args: object) -> None:

@@ -111,7 +111,9 @@ def _copy_bandwidth(device: Device, rounds: int) -> float:
     return 2 * size / timing.interleaved({"copy": _copy(size, device)}, rounds)["copy"].median
 
 
-def _time_all(built: libraries.Programs, device: Device, rounds: int, path: Path) -> dict[str, Any]:
+def _time_all(
+    built: libraries.Programs, unbuilt: list[str], device: Device, rounds: int, path: Path
+) -> dict[str, Any]:
     """A kernel that is wrong, crashes or hangs is listed under "failures", and the rest go on."""
     gpu = toolchain.gpu() if device.name == "gpu" else None
     with closing(Pool(toolchain.gpu_present)) as pool:
@@ -120,7 +122,7 @@ def _time_all(built: libraries.Programs, device: Device, rounds: int, path: Path
             "tvm": tvm.__version__,
             "copy_bytes_per_second": pool.call(_TIMEOUT_SECONDS, _copy_bandwidth, device, rounds),
             "kernels": [],
-            "failures": [],
+            "failures": list(unbuilt),
         }
         for key in common.progress(list(built), "timing"):
             try:
@@ -159,8 +161,10 @@ def main(
     device, scales = Device("llvm" if llvm else "gpu"), SCALES[:1] if small else SCALES
     output.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
-        built = libraries.build_all(workloads.named(names), device, scales, Path(folder), jobs)
-        results = _time_all(built, device, rounds, output / "speed.json")
+        built, unbuilt = libraries.build_all(
+            workloads.named(names), device, scales, Path(folder), jobs
+        )
+        results = _time_all(built, unbuilt, device, rounds, output / "speed.json")
     if results["kernels"]:
         with files.replacing(output / "speed.png") as partial:
             plot.draw(results, partial)

@@ -39,6 +39,21 @@ def test_speed_times_nothing_that_is_wrong(transpose, tmp_path, monkeypatch):
     assert not json.loads((tmp_path / "speed.json").read_text())["kernels"]
 
 
+def test_speed_goes_on_past_a_build_that_fails(transpose, tmp_path, monkeypatch):
+    other = tmp_path / "other.py"
+    other.write_text(TRANSPOSE.replace("transpose", "refused"))
+    stock = libraries.RECIPES["stock"]
+
+    def recipe(mod, sizes, target):
+        return stock(mod, sizes, "no such target" if "refused" in sizes else target)
+
+    monkeypatch.setitem(libraries.RECIPES, "force32", recipe)
+    with pytest.raises(ValueError, match="refused: the force32 build failed"):
+        speed.main([str(other), transpose], tmp_path, llvm=True, small=True, rounds=1, jobs=1)
+    (row,) = json.loads((tmp_path / "speed.json").read_text())["kernels"]
+    assert row["function"] == "transpose"
+
+
 @pytest.mark.slow
 def test_speed_on_the_stand_in_driver(tmp_path):
     flags = "--small", "--rounds", 2, "--jobs", 1, "--output", tmp_path
