@@ -53,18 +53,19 @@ def _reloads(func: tirx.PrimFunc, facts: Facts) -> bool:
     """
     arguments = set(buffer_parameters(func))
     identity = facts.algebra.nature.identity
-    loaded: dict[int, Var] = {}
+    loaded: dict[Var, set[int]] = {}  # from each argument, since the last store to another
     stale: set[int] = set()
 
     def read(s: Stmt) -> bool:
         loads = {identity(e): e.source for e in _loads(s) if e.source in arguments}
-        loaded.update(loads)
+        for load, buffer in loads.items():
+            loaded.setdefault(buffer, set()).add(load)
         return not stale.isdisjoint(loads)
 
     def write(buffers: set[Var]) -> None:
         for buffer in buffers & arguments:
-            others = {k: x for k, x in loaded.items() if not x.same_as(buffer)}
-            stale.update(k for k, other in others.items() if other.dtype == buffer.dtype)
+            for other in [x for x in loaded if not x.same_as(buffer) and x.dtype == buffer.dtype]:
+                stale.update(loaded.pop(other))
 
     for s in ir.substatements(func.body):
         if read(s):
