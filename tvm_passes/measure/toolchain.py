@@ -19,6 +19,7 @@ from tvm.target import Target
 
 DEFAULT_ARCH = "sm_90"
 CUDA_PACKAGES = "cuda-bindings 'cuda-toolkit[nvrtc,cudart,cccl,crt]==13.0.*' nvidia-cuda-nvdisasm"
+_HEADERS = ("cuda_fp16.h", "crt/host_defines.h", "cuda/std/cstdint")  # one from each package
 
 
 class ToolMissing(RuntimeError):
@@ -36,15 +37,19 @@ def require(module: str, packages: str | None = None) -> ModuleType:
         ) from None
 
 
-def _cuda_file(relative: str) -> Path:
-    """A file of the CUDA toolkit. pip's comes first: it is the one that matches NVRTC."""
+def _cuda_roots() -> list[Path]:
+    """Where a CUDA toolkit may be. pip's comes first: it is the one that matches NVRTC."""
     spec = importlib.util.find_spec("nvidia")
     packages = (spec.submodule_search_locations or []) if spec else []
     roots = [root for p in packages for root in sorted(Path(p).glob("cu[0-9]*"), reverse=True)]
     roots += [Path(os.environ[name]) for name in ("CUDA_PATH", "CUDA_HOME") if name in os.environ]
     if compiler := shutil.which("nvcc"):
         roots.append(Path(compiler).resolve().parents[1])
-    for root in [*roots, Path("/usr/local/cuda")]:
+    return [*roots, Path("/usr/local/cuda")]
+
+
+def _cuda_file(relative: str) -> Path:
+    for root in _cuda_roots():
         if (root / relative).is_file():
             return root / relative
     raise ToolMissing(
@@ -53,8 +58,15 @@ def _cuda_file(relative: str) -> Path:
 
 
 def cuda_include() -> Path:
-    """The directory of CUDA's headers."""
-    return _cuda_file("include/cuda_fp16.h").parent
+    """The first directory with all of CUDA's headers. PyTorch installs only some of them."""
+    for include in (root / "include" for root in _cuda_roots()):
+        places = include, include / "cccl"  # where CUDA 13 keeps its C++ library
+        if all(any((place / name).is_file() for place in places) for name in _HEADERS):
+            return include
+    raise ToolMissing(
+        f"no CUDA toolkit has all of {', '.join(_HEADERS)}; "
+        f"install them with: pip install {CUDA_PACKAGES}"
+    )
 
 
 def nvdisasm() -> Path:
