@@ -14,7 +14,7 @@ from tvm.target import Target
 
 from tvm_passes.execution.modules import is_model
 from tvm_passes.options import Options, activated
-from tvm_passes.pipeline.context import NAME, pass_context
+from tvm_passes.pipeline.context import BASELINE, NAME, pass_context
 
 STOCK = "default"
 OURS = NAME
@@ -48,7 +48,7 @@ def build(
         mod = tvm.IRModule({name: mod.with_attr("global_symbol", name)})
     context: AbstractContextManager[object] = nullcontext()
     if pipeline == STOCK:
-        context = activated(None)
+        context, pipeline = activated(None), BASELINE
     elif pipeline == OURS and is_model(mod):  # only a context reaches Relax's constant folding
         now: Any = PassContext.current()
         lists = map(list, (now.required_pass, now.disabled_pass, now.instruments))

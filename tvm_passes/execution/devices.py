@@ -31,7 +31,7 @@ __all__ = ["NAMES", "OURS", "STOCK", "Crash", "Device", "Misaligned", "Program",
 
 NAMES = ("emulator", "gpu", "llvm")
 T = TypeVar("T")
-KERNEL_SIGNATURE = re.compile(r"__global__ void (?:__launch_bounds__\(.*?\) )?([\w$]+)\((.*)\)")
+KERNEL_SIGNATURE = re.compile(r"__global__ void (?:__launch_bounds__\(.*?\) )?(\w+)\((.*)\)")
 
 _gpu_worker = Worker(toolchain.gpu_present)
 _cpu_worker = Worker(emulator.install)

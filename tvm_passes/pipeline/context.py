@@ -12,6 +12,7 @@ from tvm.tirx.compilation_pipeline import PIPELINE_MAP, register_tir_pipeline
 from tvm_passes import transform
 from tvm_passes.compat import relax_hooks, relax_steps
 from tvm_passes.compat.dead_reshapes import drop_dead_reshapes
+from tvm_passes.compat.names import legalise_names
 from tvm_passes.compat.splice import Pipeline, Step, spliced_pipeline
 from tvm_passes.ir.marks import ALIASED
 from tvm_passes.options import Options, activated, active_options, checked
@@ -22,6 +23,8 @@ from tvm_passes.rewriting.passes import AS_STOCK, check_limits, hand_on_marks
 from tvm_passes.versions.skipping import skip_versions
 
 NAME = "tvm_passes"
+BASELINE = "tvm_passes.baseline"
+"""Stock's pipeline, with names that NVRTC accepts. The commands compare our builds with it."""
 
 # A place runs the public pass of that name, unless the pass comes in parts.
 _PARTS: dict[str, dict[Place, Callable[..., Pass]]] = {
@@ -45,7 +48,12 @@ _PARTS: dict[str, dict[Place, Callable[..., Pass]]] = {
 _BOOKKEEPING: dict[Place, list[Callable[..., Pass]]] = {
     Place.START: [check_limits],
     Place.COMPACTION: [schedule_passes.except_compact],
-    Place.SPLIT: [lambda: hand_on_marks(AS_STOCK, ALIASED), skip_versions, note_host_code],
+    Place.SPLIT: [
+        legalise_names,
+        lambda: hand_on_marks(AS_STOCK, ALIASED),
+        skip_versions,
+        note_host_code,
+    ],
 }
 
 
@@ -62,8 +70,14 @@ def pipeline() -> Pipeline:
     return spliced_pipeline(list(_steps()))
 
 
+def _baseline() -> Pipeline:
+    place = Place.SPLIT
+    return spliced_pipeline([Step(legalise_names, place.side, place.anchor, place.stage)])
+
+
 def register() -> None:
     register_tir_pipeline(NAME, pipeline)
+    register_tir_pipeline(BASELINE, _baseline)
 
 
 @functools.cache
