@@ -13,6 +13,7 @@ from tvm_passes.compat import slow_stack, supported
 supported.check()  # before TVM is imported, which an unsupported version may not survive
 
 from tvm_passes import transform
+from tvm_passes.compat import interrupts
 from tvm_passes.execution import pip_cuda
 from tvm_passes.options import Options
 from tvm_passes.pipeline import context
@@ -22,6 +23,7 @@ from tvm_passes.pipeline.tracing import Trace, trace
 __all__ = ["Options", "Trace", "pass_context", "trace", "transform"]
 
 context.register()
+interrupts.keep_keyboard_interrupt()
 slow_stack.spare_searches()
 pip_cuda.supply()
 
