@@ -27,6 +27,11 @@ ZIPPED = gzip.compress(b'{"nodes": []}' * 100, mtime=0)
         ("a.pt2", "hello", "torch.export.save"),
         ("a.py", "x = 1\ndef f(:\n", "syntax error in line 2"),
         ("a.py", b"\x00\x01", "null bytes"),
+        ("a.py", f"# número\n{TRANSPOSE}".encode("cp1252"), "save it as UTF-8"),
+        ("a.py", f"{TRANSPOSE}# número".encode("cp1252"), "save it as UTF-8"),
+        ("a.py", TRANSPOSE.encode("utf-16"), "save it as UTF-8"),
+        ("a.py", TRANSPOSE.encode("utf-16-le"), "save it as UTF-8"),
+        ("a.py", f"# coding: nonsense\n{TRANSPOSE}", "unknown encoding: nonsense"),
         ("a.py", "x = 1", "no IRModule"),
         ("a.py", "x = 1\ny = x / 0", "line 2: division by zero"),
         ("a.py", "raise SystemExit(0)", "exits"),
@@ -57,7 +62,8 @@ def test_a_missing_file_or_a_directory(cli, tmp_path, command):
         (["report", "--shape", "rows"], "NAME=VALUE"),
         (["report", "--shape", "rows=many"], "'many'"),
         (["report", "--shape", "rows=1.5"], "cannot be 1.5"),
-        (["check", "--shape", "rows=-1"], "'A' would have the shape (-1, "),
+        (["check", "--shape", "rows=-1"], "'rows' is a size, which cannot be -1"),
+        (["report", "--shape", "rows=-1"], "'rows' is a size, which cannot be -1"),
         (["report", "--shape", "rows=1", "--shape", "rows=2"], "twice"),
         (["report", "--function", "transposed"], "did you mean 'transpose'?"),
         (["report", "--confg", "x"], "--config"),
@@ -97,6 +103,9 @@ def test_files_as_people_save_them(transpose, write):
     saved, bom = tvm.ir.save_json(mod), "\ufeff"
     for name, contents in {
         "Mon modèle.PY": bom + TRANSPOSE.replace("\n", "\r\n"),
+        "declared.py": f"# coding: latin-1\n{TRANSPOSE.replace('cols', 'número')}".encode(
+            "latin-1"
+        ),
         "printed.py": bom + mod.script().replace("\n", "\r\n"),
         "v1.2 é.JSON": bom + saved.replace("\n", "\r\n"),
         "powershell.json": saved.encode("utf-16"),
@@ -110,3 +119,22 @@ def test_a_script_may_print_and_import_its_neighbours(cli, write):
     file = write("main.py", "from kernels_of_mine import transpose\nprint('hello')")
     run = cli("opt", file, "--pass", "FoldDivMod")
     assert "def transpose" in run.out and "hello" not in run.out and "hello" in run.err
+
+
+def test_a_size_that_was_not_given_is_called_a_default(cli, write):
+    file = write("a.py", TRANSPOSE.replace("(cols, rows), ", "(cols, rows - 5), "))
+    cli("report", file, "--shape", "rows=2").refused("rows=2, cols=64 (by default)", "(64, -3)")
+
+
+def test_no_output_overwrites_an_input(cli, transpose, write, tmp_path):
+    config = write("options.toml", "expand_pow = false")
+    (tmp_path / "link.so").symlink_to(transpose)
+    (tmp_path / "link.svg").hardlink_to(transpose)
+    for words in [
+        ("opt", "--cuda", "-o", transpose),
+        ("opt", "--config", config, "-o", config),
+        ("export", "-o", tmp_path / "link.so"),
+        ("report", "--plot", tmp_path / "link.svg"),
+    ]:
+        cli(*words, transpose).refused("would overwrite the input")
+    assert (transpose.read_text(), config.read_text()) == (TRANSPOSE, "expand_pow = false")

@@ -123,6 +123,16 @@ def load(file: Path, bound: Sequence[str] | None) -> tvm.IRModule:
         return bounds.declare(mod, given)
 
 
+def check_output(output: Path | None, *sources: Path | None) -> None:
+    """Refuse, before the work starts, an output that cannot be written or that is an input."""
+    if output is None:
+        return
+    files.check_writable(output)
+    for source in filter(None, sources):
+        if output.is_file() and source.exists() and output.samefile(source):
+            raise ValueError(f"{output}: writing it would overwrite the input {source}")
+
+
 def load_options(path: Path | None) -> Options:
     return Options() if path is None else Options.from_toml(path)
 

@@ -28,7 +28,7 @@ def export(
     options = common.load_options(config)
     if output.suffix != ".so":
         raise ValueError(f"{output}: TVM loads a library only if its name ends in .so")
-    files.check_writable(output)
+    common.check_output(output, file, config)
     target = Target("llvm") if device == common.Devices.llvm else toolchain.cuda_target(arch)
     mod = common.load(file, bound)
     with explained(str(file)), source_only():

@@ -11,7 +11,7 @@ from tvm.target import Target
 
 from tvm_passes import transform
 from tvm_passes.cli import common
-from tvm_passes.execution import files, modules, toolchain
+from tvm_passes.execution import modules, toolchain
 from tvm_passes.execution.build import OURS, STOCK, build, cuda_source, snapshots, source_only
 from tvm_passes.execution.errors import explained
 from tvm_passes.options import Options, check_names
@@ -45,8 +45,7 @@ def opt(
     for_cpu = device == common.Devices.llvm
     if cuda and for_cpu:
         raise ValueError("--cuda cannot go with --device llvm")
-    if output is not None:
-        files.check_writable(output)
+    common.check_output(output, file, config)
     target = Target("llvm") if for_cpu else toolchain.cuda_target(arch)
     mod = common.load(file, bound)
     builds = cuda or lower or not names or not set(names) <= set(transform.__all__)

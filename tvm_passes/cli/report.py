@@ -68,7 +68,8 @@ def report(
     if plot:
         from tvm_passes.tools import report_plot  # matplotlib is slow to import
 
-        report_plot.check_path(plot)
+        report_plot.check_format(plot)
+        common.check_output(plot, file, config)
         with explained("--plot has nothing to draw"):
             profiler.card_for(arch)
     loaded = common.load(file, bound)

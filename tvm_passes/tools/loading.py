@@ -3,6 +3,7 @@
 import __future__
 
 import gzip
+import importlib.util
 import json
 import logging
 import os
@@ -64,15 +65,29 @@ def _as_module(found: Any) -> tvm.IRModule:
     return found
 
 
-def _execute(path: Path) -> dict[str, Any]:
-    """Run a script beside its neighbours, with what `mod.script()` leaves out of its text."""
-    module, source = types.ModuleType("tvm_passes_input"), path.read_bytes()
+def _source(path: Path) -> str:
+    """As Python reads a script: UTF-8, unless a `coding:` comment says otherwise."""
+    try:
+        source = importlib.util.decode_source(path.read_bytes())
+        if "\0" in source:
+            raise ValueError("it has null bytes")
+    except (SyntaxError, ValueError, LookupError) as error:
+        raise ValueError(f"Python cannot read its text ({error}); save it as UTF-8") from None
+    return source
+
+
+def _execute(path: Path, source: str) -> dict[str, Any]:
+    """Run a script, and return its globals. It can import the files in its folder.
+
+    `mod.script()` prints its imports as comments, so those names are defined beforehand.
+    """
+    module = types.ModuleType("tvm_passes_input")
     names = vars(module)
     names.update(__file__=str(path), TypeVar=TypeVar, Axis=tirx.layout.Axis, tvm=tvm)
     for name, dialect in (("I", "ir"), ("R", "relax"), ("T", "tirx")):
         names[name] = getattr(script, dialect)
     # Sizes that are type variables work only in annotations that Python does not evaluate.
-    flags = __future__.annotations.compiler_flag if b"TypeVar(" in source else 0
+    flags = __future__.annotations.compiler_flag if "TypeVar(" in source else 0
     folder = str(path.resolve().parent)
     sys.path.insert(0, folder)
     sys.modules[module.__name__] = module  # the TVMScript parser finds the source through it
@@ -85,10 +100,11 @@ def _execute(path: Path) -> dict[str, Any]:
 
 
 def _script(path: Path) -> Any:
+    source = _source(path)
     try:
-        names = _execute(path)
+        names = _execute(path, source)
     except (Exception, SystemExit) as error:
-        raise ValueError(_script_failure(path, error)) from error
+        raise ValueError(_script_failure(path, source, error)) from error
     modules = {name: value for name, value in names.items() if isinstance(value, tvm.IRModule)}
     if "mod" in modules:
         return modules["mod"]
@@ -103,12 +119,12 @@ def _script(path: Path) -> Any:
     raise ValueError("defines no IRModule or PrimFunc at its top level")
 
 
-def _script_failure(path: Path, error: BaseException) -> str:
+def _script_failure(path: Path, source: str, error: BaseException) -> str:
     if isinstance(error, SystemExit):
         return 'exits when it is run; put that code under `if __name__ == "__main__":`'
     if isinstance(error, SyntaxError):
-        return f"syntax error{f' in line {error.lineno}' if error.lineno else ''}: {error.msg}"
-    source = path.read_text(errors="replace")
+        imported = "" if error.filename == str(path) else f" of {error.filename}"
+        return f"syntax error in line {error.lineno}{imported}: {error.msg}"
     frames = traceback.extract_tb(error.__traceback__)
     lines = re.findall(rf"{re.escape(path.name)}:(\d+)", str(error))  # the TVMScript parser's
     lines = lines or [str(frame.lineno) for frame in frames if frame.filename == str(path)]

@@ -115,8 +115,10 @@ def _callable_sizes(stock: Program, name: str, func: Any, given: inputs.Sizes) -
 
     def attempt(scalar: int) -> inputs.Sizes:
         sizes = inputs.complete(func, given, [inputs.DEFAULT_SIZE], scalar)
-        flags = ",".join(f"{variable}={value}" for variable, value in sizes.items())
-        with explained(f"{name} cannot be called with --shape {flags}"):
+        values = (f"{n}={value}{' (by default)' * (n not in given)}" for n, value in sizes.items())
+        with explained(
+            f"{name} cannot be called with {', '.join(values) or 'its constant shapes'}"
+        ):
             stock.launches(*inputs.placeholders(func, sizes), function=name)
         return sizes
 

@@ -14,11 +14,10 @@ _FORMATS = (".png", ".svg", ".pdf")
 _MOST_ROWS, _LONGEST_NAME = 30, 48
 
 
-def check_path(path: Path) -> None:
+def check_format(path: Path) -> None:
     """Raise now the error that `draw` would raise after the work is done."""
     if path.suffix.lower() not in _FORMATS:
         raise ValueError(f"{path}: the name of a plot must end in {', '.join(_FORMATS)}")
-    files.check_writable(path)
 
 
 def draw(rows: Sequence[report.Row], subject: str, path: Path) -> None:
