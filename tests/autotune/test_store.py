@@ -17,6 +17,7 @@ from tvm_passes.autotune.store import Trial
 # The triple is named, since plain "llvm" takes the machine's.
 TARGET = {"kind": "llvm", "mtriple": "x86_64-linux-gnu"}
 SHAPES = [autotune.Sample({"n": 256, "m": 512}, 3), {"n": 7, "m": 33}]
+RECORDS = 12  # timed ones: four for llvm, and four each for a CUDA softmax and matmul
 
 
 @pytest.fixture
@@ -56,7 +57,7 @@ def test_version_1_applies_without_being_changed(directory):
 
 def test_version_1_resumes_and_stock_tvm_reads_it(directory):
     assert [trial.score is None for trial in trials(directory)] == [False, True, False, False]
-    assert stock_count(directory) == 4
+    assert stock_count(directory) == RECORDS
 
 
 @pytest.mark.parametrize(
@@ -87,7 +88,7 @@ def test_a_record_serves_only_its_function_target_and_measurement(
 )
 def test_other_conditions_have_their_own_trials(directory, how):
     assert trials(directory, **how) == []
-    assert len(trials(directory)) == stock_count(directory) == 4
+    assert (len(trials(directory)), stock_count(directory)) == (4, RECORDS)
 
 
 def test_stock_tvm_finds_the_workload_of_a_constant_function(tmp_path):
@@ -119,44 +120,48 @@ def test_a_bad_line_is_moved_aside(directory, name, bad, first):
         assert len(trials(directory)) == 4
     assert path.read_bytes() == good
     assert (directory / f"{name}.rejected").read_bytes() == bad + b"\n"
-    assert stock_count(directory) == 4
+    assert stock_count(directory) == RECORDS
 
 
 def test_a_torn_workload_is_written_again(directory):
     path = directory / "database_workload.json"
     path.write_bytes(path.read_bytes()[:100])
     with pytest.warns(UserWarning, match="torn"):
-        assert len(trials(directory)) == stock_count(directory) == 4
+        assert (len(trials(directory)), stock_count(directory)) == (4, RECORDS)
 
 
 def test_a_last_line_without_its_newline_is_kept(directory):
     record_file(directory).write_bytes(record_file(directory).read_bytes().rstrip())
     with store.opened(directory, store.TIME) as records:
         records.add(enter(records), Trial([[], []], 1.0))
-    assert len(trials(directory)) == stock_count(directory) == 5
+    assert (len(trials(directory)), stock_count(directory)) == (5, RECORDS + 1)
 
 
 def test_a_stop_at_any_write_leaves_a_directory_that_goes_on(directory, monkeypatch):
-    write, pristine = store.files._write, directory
+    pristine = directory
 
     for last in range(4):  # a new task and a new best: manifest, workload, manifest, record
         directory = Path(shutil.copytree(pristine, pristine.with_name(f"copy{last}")))
         left = iter(range(last, -1, -1))
 
-        def torn(path, mode, data, left=left):
-            if next(left):
-                return write(path, mode, data)
-            write(path, mode, data[: len(data) // 2])
-            raise KeyboardInterrupt
+        def torn(write, left=left):
+            def write_or_stop(path, data):
+                if next(left):
+                    return write(path, data)
+                write(path, data[: len(data) // 2])
+                raise KeyboardInterrupt
+
+            return write_or_stop
 
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(store.files, "_write", torn)
+            patch.setattr(store.files, "append", torn(store.files.append))
+            patch.setattr(Path, "write_bytes", torn(Path.write_bytes))
             with store.opened(directory, store.TIME) as records:
                 records.add(enter(records, func=scale()), Trial([[], []], 1.0))
         with warnings.catch_warnings(action="ignore"):
             assert len(trials(directory)) == 4
         assert trials(directory, func=scale()) == []
-        assert stock_count(directory) == 4
+        assert stock_count(directory) == RECORDS
 
 
 def test_a_second_writer_is_refused_and_a_reader_is_not(directory):
