@@ -8,6 +8,7 @@ import tvm
 from tvm import tirx
 
 from tvm_passes.autotune import schedules, store, targets, tasks
+from tvm_passes.execution import modules
 from tvm_passes.ir.marks import TUNED
 from tvm_passes.pipeline.schedule_passes import schedule_deferred
 
@@ -48,12 +49,12 @@ def apply(
             scheduled = schedules.scheduled(entry.task.func, entry.best["trace"], target)
             tuned.append(name)
         else:
-            scheduled = schedules.untuned(tasks.canonical(func), target)
+            scheduled = modules.scheduled(tasks.canonical(func), target)
             missing.append(name)
         with target:
             scheduled = schedule_deferred()(tvm.IRModule({name: scheduled}))[name]
         mod[name] = _in_place_of(func, scheduled)
-    if tasks.is_relax(mod):  # the build fuses again, and would make kernels that have no record
+    if modules.is_model(mod):  # the build fuses again, and would make kernels that have no record
         for var, func in mod.functions_items():
             if isinstance(func, tirx.PrimFunc):
                 mod[var] = func.with_attr("op_pattern", _OPAQUE)

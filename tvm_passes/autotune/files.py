@@ -1,8 +1,9 @@
-"""Writing files so that a kill at any moment loses nothing, and reading what a kill left."""
+"""Files of JSON lines that survive a kill at any moment, and the lock on their directory."""
 
 import fcntl
 import json
 import os
+import shutil
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tvm_passes.autotune.errors import TuningError
+from tvm_passes.execution.files import PARTIAL, write_whole
 
 
 def encode(value: Any) -> bytes:
@@ -18,18 +20,7 @@ def encode(value: Any) -> bytes:
 
 
 def append(path: Path, data: bytes) -> None:
-    _write(path, "ab", data)
-
-
-def replace(path: Path, data: bytes) -> None:
-    """A reader finds the old contents or the new ones."""
-    partial = path.with_name(f".{path.name}.partial")
-    _write(partial, "wb", data)
-    partial.replace(path)
-
-
-def _write(path: Path, mode: str, data: bytes) -> None:
-    with path.open(mode) as file:
+    with path.open("ab") as file:
         file.write(data)
         file.flush()
         os.fsync(file.fileno())
@@ -56,7 +47,7 @@ def recover_lines(path: Path, is_valid: Callable[[Any], bool]) -> list[Any]:
         aside = path.with_name(f"{path.name}.rejected")
         append(aside, b"".join(rejected))
     if b"".join(kept) != contents:
-        replace(path, b"".join(kept))
+        write_whole(path, b"".join(kept))
     if rejected:
         warnings.warn(
             f"{path}: moved {len(rejected)} torn or blank line(s) to {aside.name}", stacklevel=2
@@ -74,4 +65,6 @@ def sole_writer(directory: Path) -> Iterator[None]:
             raise TuningError(
                 f"{directory} is in use by another tuning run; wait, or use another directory"
             ) from None
+        for left_by_a_kill in directory.glob(f"{PARTIAL}*"):
+            shutil.rmtree(left_by_a_kill, ignore_errors=True)
         yield

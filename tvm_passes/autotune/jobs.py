@@ -99,7 +99,7 @@ class Emulator(Site):
 
 
 def _arguments(func: tirx.PrimFunc, point: Point, arrays: Sequence[Any]) -> list[Any]:
-    scalars, remaining = shapes.scalars(func, point), iter(arrays)
+    scalars, remaining = shapes.sizes_at(func, point), iter(arrays)
     return [scalars[param] if param in scalars else next(remaining) for param in func.params]
 
 

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from tvm_passes.autotune import files
+from tvm_passes.execution.files import write_whole
 
 ESTIMATE = "Estimate: static instruction counts, not times. Nothing ran on a GPU."
 
@@ -76,7 +76,7 @@ def write(
 ) -> Report:
     """Save the plot, and return the report that names it."""
     plot = directory / ("estimate.png" if estimate else "tuning.png")
-    files.replace(plot, _plot(results, estimate))
+    write_whole(plot, _plot(results, estimate))
     return Report(tuple(results), skipped, estimate, plot)
 
 

@@ -5,16 +5,14 @@ import json
 from typing import Any
 
 import tvm
-from tvm import relax, tirx
+from tvm import tirx
 from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import Trace
 from tvm.target import Target
 
 from tvm_passes.autotune.tiles import with_constant_tiles
+from tvm_passes.execution import modules
 from tvm_passes.ir.marks import TUNED
-from tvm_passes.options import Options
-from tvm_passes.pipeline.schedule_passes import ScheduleKernels
-from tvm_passes.schedules.unscheduled import deferring
 
 # A trace as MetaSchedule writes it: [instructions, decisions].
 TraceJSON = list[Any]
@@ -44,23 +42,5 @@ def replay(func: tirx.PrimFunc, trace: TraceJSON) -> Any:
 def scheduled(func: tirx.PrimFunc, trace: TraceJSON, target: Target) -> tirx.PrimFunc:
     """`func` under `trace`, with its shapes as symbolic as they were."""
     if trace == UNTUNED:
-        return untuned(func, target)
+        return modules.scheduled(func, target)
     return with_constant_tiles(replay(func, trace).mod["main"]).with_attr(TUNED, True)
-
-
-def untuned(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
-    """`func` as Relax would schedule it: by DLight on CUDA, and not at all on llvm.
-
-    Where ScheduleKernels has a schedule, a build with the passes uses that instead.
-    """
-    mod = tvm.IRModule({"main": func})
-    with target, deferring():
-        mod = ScheduleKernels(Options())(mod)
-        for step in relax.pipeline.legalize_passes(target):
-            if is_default_schedule(step):
-                mod = step(mod)
-    return mod["main"]
-
-
-def is_default_schedule(step: tvm.ir.transform.Pass) -> bool:
-    return step.info.name == "ApplyDefaultSchedule"

@@ -11,6 +11,8 @@ import tvm_ffi
 from tvm import tirx
 from tvm.ir import Var
 
+from tvm_passes.execution import inputs
+
 # One value for each of a function's `variables`. By position, since names are no part of a
 # function's identity and need not be distinct.
 Point = tuple[int, ...]
@@ -58,20 +60,7 @@ def variables(func: tirx.PrimFunc) -> list[Var]:
     return variables_in([p.shape if tirx.is_buffer_var(p) else p for p in func.params])
 
 
-def evaluate(expr: Any, values: Mapping[Var, int]) -> int | None:
-    """The value of an integer expression, or None if `values` does not settle it."""
-    result = tvm.sym.Analyzer().simplify(_substitute(expr, values))
-    return int(result) if isinstance(result, tirx.IntImm) else None
-
-
-def _substitute(node: Any, values: Mapping[Var, float]) -> Any:
-    def value(var: Var) -> Any:
-        return tirx.const(values[var], str(var.ty.dtype)) if var in values else var
-
-    return tvm_ffi.structural_map(node, (Var, value))
-
-
-def scalars(func: tirx.PrimFunc, point: Point) -> dict[Var, Any]:
+def sizes_at(func: tirx.PrimFunc, point: Point) -> dict[Var, Any]:
     """A value for each size and scalar parameter. Scalars that are not integers get 1."""
     others = {param: 1 for param in func.params if not tirx.is_buffer_var(param)}
     return others | dict(zip(variables(func), point, strict=True))
@@ -79,23 +68,28 @@ def scalars(func: tirx.PrimFunc, point: Point) -> dict[Var, Any]:
 
 def specialized(func: tirx.PrimFunc, point: Point) -> tirx.PrimFunc:
     """`func` with constant shapes and only buffers for parameters, as MetaSchedule needs it."""
-    values = scalars(func, point)
+    values = sizes_at(func, point)
     if not values:
         return func
     buffers = [param for param in func.params if param not in values]
-    func = _substitute(tirx.PrimFunc(buffers, func.body, func.ret_type, func.attrs), values)
     analyzer = tvm.sym.Analyzer()
+
+    def value(var: Var) -> Any:
+        return tirx.const(values[var], str(var.ty.dtype)) if var in values else var
 
     def fold(expr: Any) -> Any:
         constant = isinstance(expr.a, tirx.IntImm) and isinstance(expr.b, tirx.IntImm)
         return analyzer.simplify(expr) if constant else expr
 
+    func = tirx.PrimFunc(buffers, func.body, func.ret_type, func.attrs)
+    func = tvm_ffi.structural_map(func, (Var, value))
     arithmetic = (tirx.Add, tirx.Sub, tirx.Mul, tirx.FloorDiv, tirx.FloorMod, tirx.Min, tirx.Max)
     return tvm_ffi.structural_map(func, [(kind, fold) for kind in arithmetic])
 
 
 def buffer_shapes(func: tirx.PrimFunc, point: Point) -> list[list[int]]:
-    return [[int(size) for size in param.shape] for param in specialized(func, point).params]
+    sizes, buffers = sizes_at(func, point), filter(tirx.is_buffer_var, func.params)
+    return [[inputs.evaluate(extent, sizes) for extent in buffer.shape] for buffer in buffers]
 
 
 def elements(func: tirx.PrimFunc, point: Point) -> int:

@@ -26,6 +26,7 @@ from tvm_passes.autotune import files, shapes, targets
 from tvm_passes.autotune.errors import TuningError
 from tvm_passes.autotune.schedules import UNTUNED, TraceJSON
 from tvm_passes.autotune.tasks import Task, same_function
+from tvm_passes.execution.files import write_whole
 from tvm_passes.options import Options
 
 FORMAT = 1
@@ -94,7 +95,7 @@ class Manifest:
     def write(self) -> None:
         names = [field.name for field in dataclasses.fields(Entry)]
         tasks = [{name: getattr(entry, name) for name in names} for entry in self.entries]
-        files.replace(self.path, files.encode({"format": FORMAT, "tasks": tasks}))
+        write_whole(self.path, files.encode({"format": FORMAT, "tasks": tasks}))
 
     def matching(self, func: tirx.PrimFunc, target: Target, measurement: str) -> list[Entry]:
         key = (measurement, targets.identity(target))
@@ -131,7 +132,7 @@ class Store:
         if len(workloads) > len(self._entries):
             raise _foreign(self._workloads)
         if len(workloads) < len(self._entries):
-            files.replace(self._workloads, b"".join(map(_workload_line, self._entries)))
+            write_whole(self._workloads, b"".join(map(_workload_line, self._entries)))
         is_record = functools.partial(_is_record, workloads=len(self._entries))
         for index, (trace, scores, target, _) in files.recover_lines(self._records, is_record):
             if target == (entry := self._entries[index]).target:

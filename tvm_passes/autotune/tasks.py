@@ -3,6 +3,7 @@
 import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import tvm
@@ -12,12 +13,14 @@ from tvm.ir import Var
 from tvm.target import Target
 
 from tvm_passes.autotune import shapes
-from tvm_passes.autotune.schedules import is_default_schedule
 from tvm_passes.autotune.shapes import Point, Sample
+from tvm_passes.execution import inputs
+from tvm_passes.execution.modules import binds_threads, is_model
 from tvm_passes.options import check_names
 
 Tunable: TypeAlias = tirx.PrimFunc | tvm.IRModule | relax.Function
 Shapes = Sequence[Sample | Mapping[str, int]]
+_SCHEDULING = ("ApplyDefaultSchedule", "tvm_passes.ScheduleKernels")  # steps of Relax's pipeline
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -61,10 +64,6 @@ def _bare(func: tirx.PrimFunc) -> tirx.PrimFunc:
     return tirx.PrimFunc(func.params, func.body, func.ret_type)
 
 
-def is_relax(mod: tvm.IRModule) -> bool:
-    return any(isinstance(func, relax.Function) for func in mod.functions.values())
-
-
 def as_module(mod: Tunable, target: Target) -> tvm.IRModule:
     """A module in which each kernel is a PrimFunc: Relax operators are legalized and fused."""
     if isinstance(mod, tirx.PrimFunc | relax.Function):
@@ -73,26 +72,24 @@ def as_module(mod: Tunable, target: Target) -> tvm.IRModule:
     if not isinstance(mod, tvm.IRModule):
         kind = type(mod).__name__
         raise TypeError(f"expected a PrimFunc, an IRModule or a Relax function, not {kind}")
-    if not is_relax(mod):
+    if not is_model(mod):
         return mod.clone()
     steps = relax.pipeline.library_dispatch_passes(target) + relax.pipeline.legalize_passes(target)
     with target:
-        return tvm.transform.Sequential([s for s in steps if not is_default_schedule(s)])(mod)
+        return tvm.transform.Sequential([s for s in steps if s.info.name not in _SCHEDULING])(mod)
 
 
 def kernels(mod: tvm.IRModule) -> dict[str, tirx.PrimFunc]:
     """The PrimFuncs that run, by name. Relax turns a reshape into a view, which never does."""
     funcs = {g.name_hint: f for g, f in mod.functions.items() if isinstance(f, tirx.PrimFunc)}
-    called = {call.args[0].name_hint for call in _calls(mod)} if is_relax(mod) else funcs.keys()
+    called = {call.args[0].name_hint for call in _calls(mod)} if is_model(mod) else funcs.keys()
     return {name: funcs[name] for name in sorted(called & funcs.keys())}
 
 
 def why_not_tunable(func: tirx.PrimFunc) -> str | None:
-    loops: list[tirx.For] = []
     blocks: list[s_tir.SBlock] = []
-    tvm_ffi.structural_walk(func.body, [(tirx.For, loops.append), (s_tir.SBlock, blocks.append)])
-    bound = any(loop.thread_binding is not None for loop in loops)
-    if bound or func.attrs.get("tirx.is_scheduled", False):
+    tvm_ffi.structural_walk(func.body, (s_tir.SBlock, blocks.append))
+    if binds_threads(func) or func.attrs.get("tirx.is_scheduled", False):
         return "already scheduled"
     if len(blocks) < 2 or not isinstance(func.body, s_tir.SBlockRealize):
         return "has no blocks to schedule"
@@ -109,7 +106,7 @@ def extract(
     if names is not None:
         check_names(names, funcs, "function")
         funcs = {name: funcs[name] for name in names}
-    sites = _calls(mod) if is_relax(mod) else None
+    sites = _calls(mod) if is_model(mod) else None
     skipped = {name: why for name, func in funcs.items() if (why := why_not_tunable(func))}
     found: list[tuple[str, tirx.PrimFunc, dict[Point, float]]] = []
     for name, func in funcs.items():
@@ -151,7 +148,7 @@ def _samples(mod: tvm.IRModule, given: Shapes) -> list[Sample]:
         given = [given]
     samples = [s if isinstance(s, Sample) else Sample(s) for s in given] or [Sample({})]
     known = {var.name for func in mod.functions.values() for var in _sizes(func)}
-    inputs = [
+    needed = [
         var
         for func in mod.functions.values()
         if isinstance(func, relax.Function) and "global_symbol" in func.attrs
@@ -161,7 +158,7 @@ def _samples(mod: tvm.IRModule, given: Shapes) -> list[Sample]:
         if sample.sizes and not known:
             raise ValueError("sample shapes were given, but every shape is constant")
         check_names(sample.sizes, sorted(known), "size")
-        if missing := [var for var in inputs if var.name not in sample.sizes]:
+        if missing := [var for var in needed if var.name not in sample.sizes]:
             raise ValueError(str(_NoValue(missing[0])))
     return samples
 
@@ -213,8 +210,7 @@ def _passed(func: tirx.PrimFunc, call: Any, sample: Sample) -> dict[Var, int]:
             pairs += zip(param.shape, ty.shape.values, strict=False)
     passed = {}
     for formal, actual in pairs:
-        named = [var for var in shapes.variables_in(actual) if var.name in sample.sizes]
-        value = shapes.evaluate(actual, {var: int(sample.sizes[var.name]) for var in named})
-        if isinstance(formal, Var) and value is not None:
-            passed[formal] = value
+        if isinstance(formal, Var):
+            with suppress(ValueError):  # a size that only data decides
+                passed[formal] = inputs.evaluate(actual, sample.sizes)
     return passed

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+PARTIAL = ".partial-"  # starts the name of the folder that holds a file until it is whole
+
 
 def check_writable(path: str | os.PathLike[str]) -> None:
     """Raise now the error that writing `path` would raise after the work is done."""
@@ -26,9 +28,11 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         yield Path(path)
         return
     target = Path(path).resolve()
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=target.parent) as folder:
+    with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=target.parent) as folder:
         partial = Path(folder, target.name)
         yield partial
+        with partial.open("rb") as written:  # or a power cut could leave `path` empty
+            os.fsync(written.fileno())
         if target.exists():
             partial.chmod(target.stat().st_mode)
         partial.replace(target)

@@ -18,7 +18,8 @@ from tvm_passes.execution.tensors import Sparse
 from tvm_passes.options import check_names
 
 Function = Any  # a PrimFunc or a Relax function, whose common base declares no parameters
-Sizes = Mapping[str, int | float]
+Sizes = Mapping[Any, int | float]
+"""Values by name, or by the variable itself where two may have the same name."""
 DEFAULT_SIZE = 64
 
 
@@ -53,13 +54,17 @@ def variables(func: Function) -> dict[str, str]:
     return {var.name: str(var.ty.dtype) for var in [*shape_variables(func), *scalars]}
 
 
+def _value(var: ir.Expr, sizes: Sizes, kind: str) -> int | float:
+    if (value := sizes.get(var, sizes.get(var.name))) is None:
+        raise ValueError(f"no value for the {kind} '{var.name}'")
+    return (float if "float" in str(var.ty.dtype) else int)(value)
+
+
 def evaluate(expression: Any, sizes: Sizes) -> int:
-    """The value of an integer expression of named sizes."""
+    """The value of an integer expression. Raises ValueError if one of its sizes is not given."""
 
     def value(var: ir.Expr) -> Any:
-        if var.name not in sizes:
-            raise ValueError(f"no value for the size '{var.name}'")
-        return tirx.const(int(sizes[var.name]), str(var.ty.dtype))
+        return tirx.const(_value(var, sizes, "size"), str(var.ty.dtype))
 
     known = tvm_ffi.structural_map(expression, (tvm.ir.Var, value))
     constant: ir.Expr = tvm.sym.Analyzer().simplify(known)
@@ -71,9 +76,7 @@ def placeholders(func: Function, sizes: Sizes) -> list[Any]:
 
     def argument(param: Any) -> Any:
         if (layout := _layout(param)) is None:
-            if param.name not in sizes:
-                raise ValueError(f"no value for the scalar '{param.name}'")
-            return (float if "float" in str(param.ty.dtype) else int)(sizes[param.name])
+            return _value(param, sizes, "scalar")
         shape, dtype = tuple(evaluate(extent, sizes) for extent in layout[0]), layout[1]
         if min(shape, default=0) < 0:
             raise ValueError(f"'{param.name}' would have the shape {shape}")

@@ -11,7 +11,7 @@ from pathlib import Path
 from tvm_ffi import libinfo
 
 from tvm_passes.compat.cuda_module import CudaModule, Signature
-from tvm_passes.execution import toolchain
+from tvm_passes.execution import files, toolchain
 from tvm_passes.execution.emulator import fast_math
 
 _HERE = Path(__file__).parent
@@ -47,15 +47,13 @@ def _gxx(output: Path, *arguments: str | Path) -> Path:
     """Compile unless `output` exists. It appears whole, so processes may race for it."""
     if not output.exists():
         includes = [_HERE, libinfo.find_include_path(), libinfo.find_dlpack_include_path()]
-        with tempfile.TemporaryDirectory(dir=output.parent) as folder:
-            partial = Path(folder, output.name)
+        with files.replacing(output) as partial:
             command = [toolchain.cxx(), *_FLAGS, *(f"-I{path}" for path in includes), *arguments]
             done = subprocess.run([*command, "-o", partial], capture_output=True, text=True)
             if done.returncode:
                 errors = [line for line in done.stderr.splitlines() if "error" in line]
                 detail = "\n".join(errors[:10]) or done.stderr
                 raise RuntimeError(f"the emulator cannot compile these kernels:\n{detail}")
-            partial.replace(output)
     return output
 
 
