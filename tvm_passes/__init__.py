@@ -17,10 +17,10 @@ from tvm_passes.compat import interrupts
 from tvm_passes.execution import pip_cuda
 from tvm_passes.options import Options
 from tvm_passes.pipeline import context
-from tvm_passes.pipeline.context import pass_context
+from tvm_passes.pipeline.context import insert_passes, pass_context
 from tvm_passes.pipeline.tracing import Trace, trace
 
-__all__ = ["Options", "Trace", "pass_context", "trace", "transform"]
+__all__ = ["Options", "Trace", "insert_passes", "pass_context", "trace", "transform"]
 
 context.register()
 interrupts.keep_keyboard_interrupt()

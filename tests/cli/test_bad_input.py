@@ -93,6 +93,12 @@ def test_a_module_for_another_device(cli, elementwise):
     cli("report", elementwise("A[i]")).refused("main binds no GPU threads")
 
 
+@pytest.mark.parametrize("command", ["report", "opt", "check", "bench"])
+def test_the_tirx_dialect_is_refused_by_name(cli, write, command):
+    file = write("dialect.py", "from tests.pipeline.kernels import in_tirx_dialect")
+    cli(command, file).refused("dialect.py: in_tirx_dialect is in TVM's tirx dialect")
+
+
 def test_a_missing_package_is_named_with_its_command(cli, write, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
     cli("report", write("a.onnx", "x")).refused("a.onnx", "pip install onnx")

@@ -84,7 +84,7 @@ def test_with_every_pass_off_the_code_is_stock(sources):
 
 @pytest.mark.parametrize("kind", ["opencl", "metal"])
 def test_other_targets_build_as_stock(kind):
-    with tvm_passes.trace() as trace:
+    with tvm_passes.trace() as trace, pytest.warns(UserWarning, match=f"the target is {kind}"):
         assert source(kind, tir_pipeline="tvm_passes") == source(kind)
     assert trace.passes == {}
 

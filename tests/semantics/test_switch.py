@@ -44,10 +44,9 @@ def test_plain_float_code_is_printed_as_stock_prints_it(emulator):
 
 def test_other_targets_build_as_stock(llvm):
     func = rounding(llvm).with_attr("global_symbol", "main")
-    stock, ours = (
-        tirx.build(func, "c", name).inspect_source() for name in ("default", "tvm_passes")
-    )
-    assert ours == stock
+    with pytest.warns(UserWarning, match="the target is c"):
+        ours = tirx.build(func, "c", "tvm_passes").inspect_source()
+    assert ours == tirx.build(func, "c").inspect_source()
 
 
 @pytest.mark.parametrize(

@@ -1,19 +1,25 @@
 """Insert passes into TVM's own pipeline by name, without copying its list of passes.
 
-This is the package's one reach into how TVM assembles a build.
+TVM's pipeline makes its list and hands it to `Sequential` in one function. So we run a copy of that
+function in which `Sequential` is ours, and TVM's own stays as it is for every other build.
 """
 
 import dataclasses
 import functools
 import types
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import tvm
-from tvm.ir.transform import Pass, PassContext
+from tvm.ir.transform import Pass, PassContext, Sequential
 from tvm.s_tir import pipeline as stock
+from tvm.tirx import compilation_pipeline
+from tvm.tirx.compilation_pipeline import PIPELINE_MAP
+
+from tvm_passes.options import active_options
 
 Stage = Literal["lower", "host", "device"]
+Passes: TypeAlias = Pass | Sequence[Pass]
 Pipeline = tuple[Pass, Callable[[], Pass], Callable[[], Pass]]
 
 
@@ -32,11 +38,19 @@ class Step:
 
 
 def splice(passes: Sequence[Pass], steps: Sequence[Step]) -> list[Pass]:
-    """Return `passes` with each step placed at the first pass that has its anchor's name."""
+    """Return `passes` with each step placed at the first pass that has its anchor's name.
+
+    The anchors must come in the order of `steps`.
+    """
     waiting, result = list(steps), []
     for stock_pass in passes:
         name = stock_pass.info.name
         here = [step for step in waiting if step.anchor == name]
+        if here and here[0] is not waiting[0]:
+            raise RuntimeError(
+                f"the pipeline has no pass {waiting[0].anchor} before {name}, "
+                "which tvm_passes needs"
+            )
         waiting = [step for step in waiting if step.anchor != name]
         for step in here:
             if step.where == "instead":
@@ -45,10 +59,7 @@ def splice(passes: Sequence[Pass], steps: Sequence[Step]) -> list[Pass]:
         result.append(stock_pass)
         result += [step.make() for step in here if step.where == "after"]
     if waiting:
-        raise RuntimeError(
-            f"TVM {tvm.__version__} has no pass {waiting[0].anchor} in its pipeline, "
-            "which tvm_passes needs"
-        )
+        raise RuntimeError(f"the pipeline has no pass {waiting[0].anchor}, which tvm_passes needs")
     return result
 
 
@@ -72,7 +83,7 @@ class _Splicer:
 
     def _sequential(self, passes: Sequence[Pass]) -> Pass:
         self._uses += 1
-        return tvm.transform.Sequential(splice(passes, self._steps))
+        return Sequential(splice(passes, self._steps))
 
     def copy_of(self, function: Any) -> Callable[..., Any]:
         transform = _Overlay(tvm.ir.transform, Sequential=self._sequential)
@@ -109,3 +120,48 @@ def spliced_pipeline(steps: Sequence[Step]) -> Pipeline:
         _finalizer(host, _Splicer(steps, "host")),
         _finalizer(device, _Splicer(steps, "device")),
     )
+
+
+def _flattened(passes: Passes) -> list[Pass]:
+    """A `Sequential` with a name or a level of its own counts as one pass, as some of TVM's are."""
+    if not isinstance(passes, Pass):
+        return [one for part in passes for one in _flattened(part)]
+    info = passes.info
+    if isinstance(passes, Sequential) and (info.name, info.opt_level) == ("sequential", 0):
+        return _flattened(passes.passes)
+    return [passes]
+
+
+def spliced_lists(
+    steps: Sequence[Step], lower: Passes, host: Passes | None, device: Passes | None
+) -> Pipeline:
+    """Like `spliced_pipeline`, for a user's own passes. A finalizer that is None is TVM's."""
+
+    def stage(name: Stage, passes: Passes) -> Pass:
+        return Sequential(splice(_flattened(passes), [s for s in steps if s.stage == name]))
+
+    on_host = stage("host", stock.finalize_host_passes() if host is None else host)
+    on_device = stage("device", stock.finalize_device_passes() if device is None else device)
+    return stage("lower", lower), lambda: on_host, lambda: on_device
+
+
+@functools.cache
+def intercept(ours: Callable[[], Pipeline], watched: Callable[[Pass, str], Pass]) -> None:
+    """From now on, inside `pass_context()`: `ours` is the default, and any other is `watched`."""
+
+    def default() -> Any:
+        return stock.default_s_tir_pipeline() if active_options() is None else ours()
+
+    if PIPELINE_MAP["s_tir"] is stock.default_s_tir_pipeline:  # or else it is the user's own
+        PIPELINE_MAP["s_tir"] = default
+    look_up = compilation_pipeline.get_tir_pipeline
+
+    @functools.wraps(look_up)
+    def get_tir_pipeline(name: str | None = None, **kwargs: Any) -> Any:
+        found = look_up(name, **kwargs)
+        factory = PIPELINE_MAP["s_tir" if name == "default" else name]
+        if active_options() is None or factory in (default, ours):
+            return found
+        return watched(found[0], str(name)), *found[1:]
+
+    tvm.tirx.get_tir_pipeline = compilation_pipeline.get_tir_pipeline = get_tir_pipeline

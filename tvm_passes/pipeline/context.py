@@ -1,22 +1,21 @@
-"""The pipeline that the table describes, and the two ways to switch it on."""
+"""The pipeline that the table describes, and the ways to switch it on."""
 
-import functools
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
 from tvm.ir.transform import Pass, PassContext
-from tvm.tirx.compilation_pipeline import PIPELINE_MAP, register_tir_pipeline
+from tvm.tirx.compilation_pipeline import register_tir_pipeline
 
 from tvm_passes import transform
-from tvm_passes.compat import relax_hooks, relax_steps
+from tvm_passes.compat import relax_hooks, relax_steps, splice
 from tvm_passes.compat.dead_reshapes import drop_dead_reshapes
 from tvm_passes.compat.names import legalise_names
-from tvm_passes.compat.splice import Pipeline, Step, spliced_pipeline
+from tvm_passes.compat.splice import Passes, Pipeline, Step, spliced_pipeline
 from tvm_passes.ir.marks import ALIASED
 from tvm_passes.options import Options, activated, active_options, checked
-from tvm_passes.pipeline import bound_passes, index_passes, protect_data, schedule_passes
+from tvm_passes.pipeline import bound_passes, index_passes, missed, protect_data, schedule_passes
 from tvm_passes.pipeline.table import TABLE, Place
 from tvm_passes.pipeline.tracing import note_host_code
 from tvm_passes.rewriting.passes import AS_STOCK, check_limits, hand_on_marks
@@ -26,7 +25,7 @@ NAME = "tvm_passes"
 BASELINE = "tvm_passes.baseline"
 """Stock's pipeline, with names that NVRTC accepts. The commands compare our builds with it."""
 
-# A place runs the public pass of that name, unless the pass comes in parts.
+# At each of its places, a row of the table runs `transform.NAME`, or the part that is listed here.
 _PARTS: dict[str, dict[Place, Callable[..., Pass]]] = {
     "EnforceBounds": {Place.START: bound_passes.read_bounds},
     "FoldDivMod": {
@@ -44,9 +43,9 @@ _PARTS: dict[str, dict[Place, Callable[..., Pass]]] = {
     "ProtectData": protect_data.PARTS,
 }
 
-# These have no switch. They come first in their places.
+# Passes that no option switches off. At each place they run before the table's.
 _BOOKKEEPING: dict[Place, list[Callable[..., Pass]]] = {
-    Place.START: [check_limits],
+    Place.START: [missed.check_supported, check_limits],
     Place.COMPACTION: [schedule_passes.except_compact],
     Place.SPLIT: [
         legalise_names,
@@ -70,6 +69,18 @@ def pipeline() -> Pipeline:
     return spliced_pipeline(list(_steps()))
 
 
+def insert_passes(
+    lower: Passes, host: Passes | None = None, device: Passes | None = None
+) -> Pipeline:
+    """Your own TIR pipeline with the passes in their places, as a pipeline factory returns it.
+
+    Each argument is a list of passes or a `Sequential`: the lowering, and the finalizers for host
+    and device code, which are TVM's by default. Raises RuntimeError if one of TVM's passes that
+    ours are placed by is missing or out of order.
+    """
+    return splice.spliced_lists(list(_steps()), lower, host, device)
+
+
 def _baseline() -> Pipeline:
     place = Place.SPLIT
     return spliced_pipeline([Step(legalise_names, place.side, place.anchor, place.stage)])
@@ -78,13 +89,6 @@ def _baseline() -> Pipeline:
 def register() -> None:
     register_tir_pipeline(NAME, pipeline)
     register_tir_pipeline(BASELINE, _baseline)
-
-
-@functools.cache
-def _intercept_default_pipeline() -> None:
-    """Send default builds through our pipeline while, and only while, a context is active."""
-    stock = PIPELINE_MAP["s_tir"]
-    PIPELINE_MAP["s_tir"] = lambda: stock() if active_options() is None else pipeline()
 
 
 class pass_context:
@@ -101,13 +105,14 @@ class pass_context:
         self._open: dict[int, list[ExitStack]] = {}  # by thread
 
     def __enter__(self) -> PassContext:
-        _intercept_default_pipeline()
+        splice.intercept(pipeline, missed.watched)
         bound_passes.join_relax_pipelines()
         relax_steps.install()
         relax_hooks.run_before(drop_dead_reshapes, "ToNonDataflow")
         relax_hooks.run_before_dlight(transform.ScheduleKernels)
         with ExitStack() as stack:
             stack.enter_context(activated(self._options or active_options() or Options()))
+            stack.enter_context(missed.warning_once())
             stack.enter_context(self._context)
             self._open.setdefault(threading.get_ident(), []).append(stack.pop_all())
         return self._context

@@ -21,6 +21,7 @@ from typing import Any, TypeVar
 import tvm
 from tvm import relax, script, tirx
 
+from tvm_passes.compat import dialect
 from tvm_passes.execution.errors import cause, explained
 from tvm_passes.execution.toolchain import ToolMissing, require
 
@@ -62,6 +63,7 @@ def _as_module(found: Any) -> tvm.IRModule:
         raise ValueError(f"holds a {type(found).__name__}, not an IRModule or a PrimFunc")
     if not len(found.functions):
         raise ValueError("its module has no functions")
+    dialect.refuse_tirx(found)
     return found
 
 
@@ -84,8 +86,7 @@ def _execute(path: Path, source: str) -> dict[str, Any]:
     module = types.ModuleType("tvm_passes_input")
     names = vars(module)
     names.update(__file__=str(path), TypeVar=TypeVar, Axis=tirx.layout.Axis, tvm=tvm)
-    for name, dialect in (("I", "ir"), ("R", "relax"), ("T", "tirx")):
-        names[name] = getattr(script, dialect)
+    names.update(I=script.ir, R=script.relax, T=script.tirx)
     # Sizes that are type variables work only in annotations that Python does not evaluate.
     flags = __future__.annotations.compiler_flag if "TypeVar(" in source else 0
     folder = str(path.resolve().parent)

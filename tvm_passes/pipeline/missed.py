@@ -1,0 +1,76 @@
+"""Warns when a build asks for the passes and gets none."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import tvm
+from tvm.ir.transform import Pass, PassContext
+
+from tvm_passes.compat import dialect
+from tvm_passes.rewriting.passes import ANY_TARGET, PREFIX, prim_funcs, target_of
+
+# The warnings that the outermost `pass_context()` has given so far.
+_given: ContextVar[set[str] | None] = ContextVar("tvm_passes.given", default=None)
+# While a pipeline is `watched`: the list to which our passes add an item when they start.
+_starts: ContextVar[list[None] | None] = ContextVar("tvm_passes.starts", default=None)
+
+
+@contextmanager
+def warning_once() -> Iterator[None]:
+    """Inside, each reason is given once, however many builds it applies to."""
+    given = _given.get()
+    token = _given.set(set() if given is None else given)
+    try:
+        yield
+    finally:
+        _given.reset(token)
+
+
+def _warn(reason: str) -> None:
+    if (given := _given.get()) is not None:
+        if reason in given:
+            return
+        given.add(reason)
+    warnings.warn(f"tvm_passes: the passes are left out where {reason}", stacklevel=2)
+
+
+def check_supported() -> Pass:
+    """The first of our passes. It refuses the tirx dialect, and warns of other targets."""
+
+    def run(mod: tvm.IRModule, _: PassContext) -> tvm.IRModule:
+        if (starts := _starts.get()) is not None:
+            starts.append(None)
+        dialect.refuse_tirx(mod)
+        targets = (target_of(f) for _, f in prim_funcs(mod) if "tirx.is_host_func" not in f.attrs)
+        for kind in sorted({target.kind.name for target in targets if target} - {*ANY_TARGET}):
+            _warn(f"the target is {kind}; only cuda and llvm are supported")
+        return mod
+
+    return tvm.transform.module_pass(run, opt_level=0, name=PREFIX + "CheckSupported")
+
+
+def watched(lower: Pass, name: str) -> Pass:
+    """`lower`, of the pipeline `name`, which now warns if it runs none of our passes.
+
+    That is known only once it has run, since a user's pipeline may call ours.
+    """
+
+    def run(mod: tvm.IRModule, _: PassContext) -> tvm.IRModule:
+        if _starts.get() is not None:  # a pipeline that calls this one is being watched
+            return lower(mod)
+        starts: list[None] = []
+        token = _starts.set(starts)
+        try:
+            mod = lower(mod)
+        finally:
+            _starts.reset(token)
+        if not starts:
+            advice = "tvm_passes.insert_passes adds them to a pipeline of your own"
+            if name == "tirx":
+                advice = "they do not support its dialect"
+            _warn(f'the TIR pipeline is "{name}"; {advice}')
+        return mod
+
+    return tvm.transform.module_pass(run, opt_level=0, name=PREFIX + "Watch")
