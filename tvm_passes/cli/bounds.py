@@ -34,6 +34,8 @@ def declare(mod: tvm.IRModule, bounds: dict[str, Range]) -> tvm.IRModule:
     """`mod`, whose entry points declare these bounds beside their own."""
     if not bounds:
         return mod
+    if modules.is_lowered(mod):
+        raise ValueError("--bound cannot reach the kernels of a model that is already lowered")
     entries, new = modules.entries(mod), {}
     inputs.check_known(dict.fromkeys(bounds, 0), entries.values())
     for name, func in entries.items():

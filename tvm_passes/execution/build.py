@@ -12,7 +12,7 @@ from tvm.ir.transform import PassContext
 from tvm.runtime import Executable
 from tvm.target import Target
 
-from tvm_passes.execution.modules import is_model
+from tvm_passes.execution.modules import is_model, relax_pipeline
 from tvm_passes.options import Options, activated
 from tvm_passes.pipeline.context import BASELINE, NAME, pass_context
 
@@ -55,8 +55,9 @@ def build(
         context = pass_context(now.opt_level, *lists, dict(now.config), options=options)
     elif options is not None:
         context = activated(options)
-    with context, Target(target):
-        return tvm.compile(mod, Target(target), tir_pipeline=pipeline)
+    with context, Target(target) as target:
+        lower = relax_pipeline(mod, target) if is_model(mod) else None
+        return tvm.compile(mod, target, relax_pipeline=lower, tir_pipeline=pipeline)
 
 
 def cuda_source(executable: Executable) -> str:

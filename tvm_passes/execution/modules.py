@@ -5,6 +5,7 @@ from typing import Any
 
 import tvm
 from tvm import relax, tirx
+from tvm.ir.transform import Pass, PassContext
 from tvm.s_tir import dlight
 from tvm.target import Target
 
@@ -13,7 +14,7 @@ from tvm_passes.execution.errors import explained
 from tvm_passes.options import Options, check_names
 from tvm_passes.pipeline.context import pass_context
 from tvm_passes.pipeline.schedule_passes import ScheduleKernels
-from tvm_passes.rewriting.passes import callees
+from tvm_passes.rewriting.passes import PREFIX, callees, prim_funcs, with_functions
 from tvm_passes.schedules.unscheduled import deferring
 
 
@@ -56,7 +57,8 @@ def binds_threads(func: tirx.PrimFunc) -> bool:
 def scheduled(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
     """`func` with the schedule that Relax would give it on a GPU. For a CPU it stays as it is.
 
-    Here and in `lowered`, ScheduleKernels is put off, so the result also builds as on stock TVM.
+    Here and in `lowered`, ScheduleKernels only marks the functions that it would take, and DLight
+    schedules them. Stock's build then uses DLight's schedule, and ours replaces it.
     """
     if "gpu" not in target.keys:
         return func
@@ -67,21 +69,64 @@ def scheduled(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
         return dlight.ApplyDefaultSchedule(*rules)(mod)["main"]
 
 
+def _fit_for(target: Target, name: str, func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """A kernel that `target` can build: scheduled if a GPU needs that, or else as it is."""
+    on_gpu = "gpu" in target.keys
+    if on_gpu and not binds_threads(func):
+        with explained(f"{name} binds no GPU threads, and DLight cannot schedule it"):
+            return scheduled(func, target)
+    if binds_threads(func) and not on_gpu:
+        raise ValueError(f"{name} binds GPU threads, so it cannot be built for llvm")
+    return func
+
+
+def _kernels(mod: tvm.IRModule) -> dict[tvm.ir.GlobalVar, tirx.PrimFunc]:
+    """The PrimFuncs, without those that Relax makes to compute shapes on the host."""
+    return {var: func for var, func in prim_funcs(mod) if not func.attrs.get("tirx.is_host_func")}
+
+
+def is_lowered(mod: tvm.IRModule) -> bool:
+    """Whether a Relax pipeline has already lowered the model for the VM.
+
+    Its last real step, `VMShapeLower`, starts each function by binding `shape_heap`.
+    """
+    functions = (f for f in mod.functions.values() if isinstance(f, relax.Function))
+    bindings = (one for func in functions for block in func.body.blocks for one in block.bindings)
+    return any(one.var.name == "shape_heap" for one in bindings)
+
+
+def relax_pipeline(mod: tvm.IRModule, target: Target) -> Pass:
+    """Relax's default pipeline, or for a lowered model the little that may be left to do."""
+    if not is_lowered(mod):
+        on_gpu = "gpu" in target.keys
+        return relax.get_default_pipeline(target) if on_gpu else relax.get_pipeline("default")
+
+    def finish(mod: tvm.IRModule, _: PassContext) -> tvm.IRModule:
+        kernels = _kernels(mod)
+        helpers = callees(kernels.values())
+        new = {
+            var: _fit_for(target, var.name_hint, func)
+            for var, func in kernels.items()
+            if var.name_hint not in helpers
+        }
+        return relax.transform.AttachGlobalSymbol()(with_functions(mod, new))
+
+    return tvm.transform.module_pass(finish, opt_level=0, name=PREFIX + "FinishLowering")
+
+
 def lowered(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
-    """A model after Relax's default pipeline. Any other module stays as it is."""
+    """A model after its `relax_pipeline`. Any other module stays as it is."""
     if not is_model(mod):
         return mod
-    on_gpu = "gpu" in target.keys
-    lower = relax.get_default_pipeline(target) if on_gpu else relax.get_pipeline("default")
     # In the context, because stock's constant folding dies of a division by zero.
     with target, pass_context(), deferring(), explained("TVM cannot lower this model"):
-        return lower(mod)
+        return relax_pipeline(mod, target)(mod)
 
 
 def tir_functions(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     """The TIR that a build for `target` works on, without functions that only compute shapes.
 
-    A model is lowered by Relax's default pipeline. For a GPU, a function that binds no threads
+    A model is `lowered` first. For a GPU, a function that binds no threads
     gets DLight's schedule. Each function that no other calls is exported under its name.
     """
     return tir_of_lowered(lowered(mod, target), target)
@@ -89,24 +134,15 @@ def tir_functions(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
 
 def tir_of_lowered(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     """`tir_functions`, for a module that has been `lowered`."""
-    on_gpu, used = "gpu" in target.keys, None
+    used = None
     if is_model(mod):
         used = callees(f for f in mod.functions.values() if isinstance(f, relax.Function))
-    functions = {
-        var: func
-        for var, func in mod.functions.items()
-        if isinstance(func, tirx.PrimFunc) and not func.attrs.get("tirx.is_host_func")
-    }
+    functions = _kernels(mod)
     helpers = callees(functions.values())
     result: dict[tvm.ir.GlobalVar, Any] = {}
     for var, func in functions.items():
         if (name := var.name_hint) in helpers:
             result[var] = func
         elif used is None or name in used:
-            if on_gpu and not binds_threads(func):
-                with explained(f"{name} binds no GPU threads, and DLight cannot schedule it"):
-                    func = scheduled(func, target)
-            elif binds_threads(func) and not on_gpu:
-                raise ValueError(f"{name} binds GPU threads, so it cannot be built for llvm")
-            result[var] = func.with_attr("global_symbol", name)
+            result[var] = _fit_for(target, name, func).with_attr("global_symbol", name)
     return tvm.IRModule(result, mod.attrs, mod.global_infos)
