@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tvm_passes.cli import common
+from tvm_passes.cli import common, shapes
 from tvm_passes.cli.common import err, out
 from tvm_passes.execution import inputs, modules, timing, toolchain
 from tvm_passes.execution.devices import Device
@@ -41,7 +41,7 @@ def bench(
     Needs a GPU, or --device llvm. A model is timed whole, with its load time; TIR functions are
     timed one by one. A size that is not given is 64.
     """
-    given, options = common.parse_shapes(shape), common.load_options(config)
+    asked, options = shapes.parse(shape), common.load_options(config)
     mod = common.load(file, bound)
     if device == common.Devices.emulator:
         raise ValueError("the emulator's time says nothing about a GPU's: use gpu or llvm")
@@ -55,7 +55,7 @@ def bench(
         if not modules.is_model(mod):
             mod = modules.tir_functions(mod, runner.target)
         functions = modules.chosen(modules.entries(mod), function)
-        inputs.check_known(given, functions.values())
+        given = shapes.resolve(asked, functions.values())
     for name in common.progress(list(functions), "Timing"):
         with explained(f"{file}: {name}"):
             sizes = inputs.complete(functions[name], given, [inputs.DEFAULT_SIZE])

@@ -37,7 +37,7 @@ def declare(mod: tvm.IRModule, bounds: dict[str, Range]) -> tvm.IRModule:
     if modules.is_lowered(mod):
         raise ValueError("--bound cannot reach the kernels of a model that is already lowered")
     entries, new = modules.entries(mod), {}
-    inputs.check_known(dict.fromkeys(bounds, 0), entries.values())
+    inputs.check_known(bounds, entries.values())
     for name, func in entries.items():
         new[mod.get_global_var(name)] = func = declared.with_ranges(func, bounds)
         shapes = {var.name for var in inputs.shape_variables(func)}

@@ -10,9 +10,9 @@ from typing import Annotated, Any
 import tvm
 import typer
 
-from tvm_passes.cli import common
+from tvm_passes.cli import common, shapes
 from tvm_passes.cli.common import out
-from tvm_passes.execution import inputs, modules
+from tvm_passes.execution import modules
 from tvm_passes.execution.devices import Device
 from tvm_passes.execution.errors import explained
 from tvm_passes.tools import accuracy, frameworks, user_inputs
@@ -39,7 +39,7 @@ def check(
     several values. An .onnx or .pt2 model is also compared with onnxruntime or PyTorch. Exits
     with 1 on a difference that is not intended.
     """
-    given, options = common.parse_shapes(shape), common.load_options(config)
+    asked, options = shapes.parse(shape), common.load_options(config)
     runner, model = common.choose_device(device), common.load(file, bound)
     with explained(str(file)):
         kernels = modules.tir_functions(model, runner.target)
@@ -47,7 +47,9 @@ def check(
         if modules.is_model(model):
             homes |= dict.fromkeys(modules.entries(model), model)
         homes = modules.chosen(homes, function)
-        inputs.check_known(given, (mod[name] for name, mod in homes.items()))
+        checked = [mod[name] for name, mod in homes.items()]
+        callers = modules.entries(model).values() if modules.is_model(model) else checked
+        given = shapes.resolve(asked, callers, checked)
     framework = frameworks.of(file)
     own = _own_cases(inputs_file, model, homes, framework) if inputs_file else {}
     results: list[dict[str, Any]] = []

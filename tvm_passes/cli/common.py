@@ -2,7 +2,6 @@
 
 import enum
 import json
-import math
 import os
 import sys
 import warnings
@@ -57,7 +56,9 @@ File = Annotated[
 Shapes = Annotated[
     list[str] | None,
     typer.Option(
-        "--shape", metavar="NAME=VALUE", help="A symbolic size or a scalar parameter. Repeatable."
+        "--shape",
+        metavar="NAME=VALUE",
+        help="A size, a scalar, or an input's shape as in x=8x200. Repeatable.",
     ),
 ]
 Bounds = Annotated[
@@ -88,31 +89,6 @@ Output = Annotated[
     Path | None,
     typer.Option("--output", "-o", metavar="PATH", help="Write to this file, whole or not at all."),
 ]
-
-
-def parse_shapes(words: Sequence[str] | None) -> dict[str, Any]:
-    """The values of `--shape`. One flag may hold several pairs, with commas between."""
-    sizes: dict[str, Any] = {}
-    for word in words or ():
-        for pair in word.split(","):
-            name, equals, text = (part.strip() for part in pair.rpartition("="))
-            if not (name and equals):
-                raise ValueError(f"--shape takes NAME=VALUE, not '{word}'")
-            if name in sizes:
-                raise ValueError(f"--shape gives '{name}' twice")
-            sizes[name] = _number(text)
-            if not math.isfinite(sizes[name]):
-                raise ValueError(f"--shape {name} must be a number, not '{text}'")
-    return sizes
-
-
-def _number(text: str) -> float:
-    for kind in (int, float):
-        try:
-            return kind(text)
-        except ValueError:
-            continue
-    return math.nan
 
 
 def load(file: Path, bound: Sequence[str] | None) -> tvm.IRModule:

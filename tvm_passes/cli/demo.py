@@ -3,7 +3,7 @@
 import numpy as np
 import typer
 
-from tvm_passes.cli import common, report
+from tvm_passes.cli import common, report, shapes
 from tvm_passes.cli.common import err, out
 from tvm_passes.execution import inputs, toolchain
 from tvm_passes.execution.devices import OURS
@@ -26,13 +26,13 @@ def demo(
     They run on the GPU, or without one as generated CUDA on the CPU. Their sizes are batch,
     length and past.
     """
-    given, options = common.parse_shapes(shape), common.load_options(config)
+    asked, options = shapes.parse(shape), common.load_options(config)
     target, runner = toolchain.cuda_target(arch), common.choose_device(device)
     if runner.name == "llvm":
         raise ValueError("the demo's kernels are CUDA: use --device gpu or --device emulator")
     kernels = transformer.kernels(target)
     mod = transformer.module(kernels)
-    inputs.check_known(given, mod.functions.values())
+    given = shapes.resolve(asked, mod.functions.values())
     if empty := [name for name, size in given.items() if size < 1]:
         raise ValueError(f"--shape {empty[0]} must be at least 1, not {given[empty[0]]}")
     sizes = {name: inputs.complete(mod[name], _SIZES | given, [1]) for name in kernels}

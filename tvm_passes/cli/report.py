@@ -12,7 +12,7 @@ import typer
 from rich.table import Table
 from tvm.target import Target
 
-from tvm_passes.cli import common
+from tvm_passes.cli import common, shapes
 from tvm_passes.cli.common import out
 from tvm_passes.execution import inputs, modules, profiler, toolchain
 from tvm_passes.execution.errors import explained
@@ -59,7 +59,7 @@ def report(
 
     Needs no GPU. Only the kernels that a call launches count. A size that is not given is 64.
     """
-    given, options = common.parse_shapes(shape), common.load_options(config)
+    asked, options = shapes.parse(shape), common.load_options(config)
     named = None if card is None else profiler.card_named(card)
     target = toolchain.cuda_target(arch or (named.arch if named else None))
     arch = str(target.attrs["arch"])
@@ -81,7 +81,7 @@ def report(
         if not functions:
             raise ValueError("it has no kernels")
         callers = modules.entries(loaded) if modules.is_model(loaded) else {}
-        inputs.check_known(given, [*functions.values(), *callers.values()])
+        given = shapes.resolve(asked, (callers or functions).values(), functions.values())
         calls, sizes = _run_model(lowered, callers, given, target) if callers else (None, None)
         mod = modules.only(mod, functions)
         rows = counting.report(mod, functions, given, target, options, named, calls, lowering)
@@ -144,8 +144,8 @@ def as_json(rows: Sequence[Row], arch: str) -> dict[str, Any]:
 
 def _subject(rows: Sequence[Row], arch: str, sizes: inputs.Sizes | None) -> str:
     card, given = rows[0].card, ", ".join(f"{n}={size}" for n, size in (sizes or {}).items())
-    shapes = common.describe_sizes(rows) if sizes is None else given or "constant shapes"
-    return f"{f'the {card.name} ({arch})' if card else arch} at {shapes}"
+    at = common.describe_sizes(rows) if sizes is None else given or "constant shapes"
+    return f"{f'the {card.name} ({arch})' if card else arch} at {at}"
 
 
 def show(

@@ -1,6 +1,7 @@
 """Build a module as stock TVM or through the passes, whatever context the caller is in."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -12,7 +13,7 @@ from tvm.ir.transform import PassContext
 from tvm.runtime import Executable
 from tvm.target import Target
 
-from tvm_passes.execution.modules import is_model, relax_pipeline
+from tvm_passes.execution.modules import is_model, lower
 from tvm_passes.options import Options, activated
 from tvm_passes.pipeline.context import BASELINE, NAME, pass_context
 
@@ -56,8 +57,8 @@ def build(
     elif options is not None:
         context = activated(options)
     with context, Target(target) as target:
-        lower = relax_pipeline(mod, target) if is_model(mod) else None
-        return tvm.compile(mod, target, relax_pipeline=lower, tir_pipeline=pipeline)
+        lowering = functools.partial(lower, target=target)
+        return tvm.compile(mod, target, relax_pipeline=lowering, tir_pipeline=pipeline)
 
 
 def cuda_source(executable: Executable) -> str:

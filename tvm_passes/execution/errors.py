@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from tvm_passes.execution.toolchain import ToolMissing
 
-_LIMIT = 300
+_LIMIT = 500  # characters
 _COMPILER_ERROR = re.compile(r"\berror( #[\w-]+)? *:")  # as NVRTC, ptxas and g++ write one
 
 

@@ -1,5 +1,6 @@
 """Arguments for a function whose signature is all that we know."""
 
+import difflib
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,7 +16,6 @@ from tvm import relax, tirx
 from tvm_passes import ir
 from tvm_passes.analysis import declared
 from tvm_passes.execution.tensors import Sparse
-from tvm_passes.options import check_names
 
 Function = Any  # a PrimFunc or a Relax function, whose common base declares no parameters
 Sizes = Mapping[Any, int | float]
@@ -144,15 +144,47 @@ def complete(
     return sizes
 
 
-def check_known(given: Sizes, functions: Iterable[Function]) -> None:
-    """Raise ValueError for a name that none of the functions has."""
+def shapes(func: Function) -> list[tuple[str, list[Any]]]:
+    """The name and extents of each parameter whose shape is known."""
+    found = []
+    for param in func.params:
+        with suppress(ValueError):  # an object, such as a KV cache
+            if layout := _layout(param):
+                found.append((param.name, layout[0]))
+    return found
+
+
+def known_names(functions: Iterable[Function]) -> list[str]:
+    """The sizes and scalars of all these functions."""
     known: dict[str, str] = {}
-    for func in functions if given else ():
+    for func in functions:
         with suppress(ValueError):  # a function that we cannot call has no names to offer
             known |= variables(func)
-    if given and not known:
-        raise ValueError(f"unknown size '{next(iter(given))}': every shape here is constant")
-    check_names(given, known, "size")
+    return list(known)
+
+
+def unknown_name(name: str, kind: str, entries: Sequence[Function], known: Sequence[str]) -> str:
+    """The message for an unknown size or input. It says where each size first occurs."""
+    named = [pair for func in entries for pair in shapes(func)]
+    places: dict[str, str] = {}
+    for input_name, extents in named:
+        for axis, extent in enumerate(extents):
+            for var in ir.variables(extent):
+                places.setdefault(var.name, f"{var.name} (axis {axis} of {input_name})")
+    listed = [*places.values(), *(one for one in known if one not in places)]
+    nearest = difflib.get_close_matches(name, known if kind == "size" else dict(named), n=1)
+    guess = f" (did you mean '{nearest[0]}'?)" if nearest else ""
+    choices = f"the sizes are {', '.join(listed)}" if listed else "every shape here is constant"
+    return f"unknown {kind} '{name}'{guess}; {choices}"
+
+
+def check_known(given: Iterable[str], functions: Iterable[Function]) -> None:
+    """Raise ValueError for a size that none of the functions has."""
+    functions = list(functions)
+    known = known_names(functions)
+    for name in given:
+        if name not in known:
+            raise ValueError(unknown_name(name, "size", functions, known))
 
 
 def _steering(func: tirx.PrimFunc) -> set[Any]:

@@ -5,16 +5,16 @@ from typing import Any
 
 import tvm
 from tvm import relax, tirx
-from tvm.ir.transform import Pass, PassContext
 from tvm.s_tir import dlight
 from tvm.target import Target
 
 from tvm_passes import ir
-from tvm_passes.execution.errors import explained
+from tvm_passes.compat.importers import ADVICE, shapeless_operators
+from tvm_passes.execution.errors import cause, explained
 from tvm_passes.options import Options, check_names
 from tvm_passes.pipeline.context import pass_context
 from tvm_passes.pipeline.schedule_passes import ScheduleKernels
-from tvm_passes.rewriting.passes import PREFIX, callees, prim_funcs, with_functions
+from tvm_passes.rewriting.passes import callees, prim_funcs, with_functions
 from tvm_passes.schedules.unscheduled import deferring
 
 
@@ -95,13 +95,9 @@ def is_lowered(mod: tvm.IRModule) -> bool:
     return any(one.var.name == "shape_heap" for one in bindings)
 
 
-def relax_pipeline(mod: tvm.IRModule, target: Target) -> Pass:
-    """Relax's default pipeline, or for a lowered model the little that may be left to do."""
-    if not is_lowered(mod):
-        on_gpu = "gpu" in target.keys
-        return relax.get_default_pipeline(target) if on_gpu else relax.get_pipeline("default")
-
-    def finish(mod: tvm.IRModule, _: PassContext) -> tvm.IRModule:
+def lower(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
+    """Run Relax's default pipeline, or for a lowered model the little that may be left of it."""
+    if is_lowered(mod):
         kernels = _kernels(mod)
         helpers = callees(kernels.values())
         new = {
@@ -110,17 +106,27 @@ def relax_pipeline(mod: tvm.IRModule, target: Target) -> Pass:
             if var.name_hint not in helpers
         }
         return relax.transform.AttachGlobalSymbol()(with_functions(mod, new))
-
-    return tvm.transform.module_pass(finish, opt_level=0, name=PREFIX + "FinishLowering")
+    on_gpu = "gpu" in target.keys
+    try:
+        return (relax.get_default_pipeline(target) if on_gpu else relax.get_pipeline("default"))(
+            mod
+        )
+    except Exception as error:
+        if not (operators := shapeless_operators(mod)):
+            raise
+        raise ValueError(
+            f"{cause(error).rstrip('.')}; TVM found no shape for the result of the operator "
+            f"{operators[0]}. {ADVICE}"
+        ) from error
 
 
 def lowered(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
-    """A model after its `relax_pipeline`. Any other module stays as it is."""
+    """A model after `lower`, in a form for both builds. Any other module stays as it is."""
     if not is_model(mod):
         return mod
     # In the context, because stock's constant folding dies of a division by zero.
     with target, pass_context(), deferring(), explained("TVM cannot lower this model"):
-        return relax_pipeline(mod, target)(mod)
+        return lower(mod, target)
 
 
 def tir_functions(mod: tvm.IRModule, target: Target) -> tvm.IRModule:

@@ -1,5 +1,6 @@
 """Run a model file in the framework that it came from, as a reference for TVM's builds."""
 
+import abc
 import functools
 import os
 from collections.abc import Sequence
@@ -10,23 +11,23 @@ import numpy as np
 
 from tvm_passes.execution.errors import cause
 from tvm_passes.execution.toolchain import require
-from tvm_passes.tools import loading
+from tvm_passes.tools import importing
 
 
-class Framework:
-    """It is loaded when first used, and runs on the CPU."""
+class Framework(abc.ABC):
+    """A model file in its own framework, which is loaded when first used and runs on the CPU."""
 
     name: str
 
     def __init__(self, path: Path) -> None:
         self._path = path
 
+    @abc.abstractmethod
     def input_names(self) -> list[str]:
-        """The file's own, in the order of the parameters that TVM makes of them."""
-        raise NotImplementedError
+        """As the file spells them, in the order of the parameters that TVM makes of them."""
 
-    def _run(self, args: Sequence[np.ndarray]) -> list[np.ndarray]:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def _run(self, args: Sequence[np.ndarray]) -> list[np.ndarray]: ...
 
     def outputs(self, args: Sequence[np.ndarray]) -> list[np.ndarray] | str:
         """The flattened outputs, or why there are none."""
@@ -41,8 +42,7 @@ class _OnnxRuntime(Framework):
 
     def input_names(self) -> list[str]:
         graph = require("onnx").load(str(self._path), "protobuf", load_external_data=False).graph
-        weights = {tensor.name for tensor in graph.initializer}
-        return [value.name for value in graph.input if value.name not in weights]
+        return [value.name for value in importing.onnx_inputs(graph)]
 
     @functools.cached_property
     def _session(self) -> Any:
@@ -62,10 +62,10 @@ class _PyTorch(Framework):
 
     @functools.cached_property
     def _program(self) -> Any:
-        return loading.exported_program(self._path)
+        return importing.exported_program(self._path)
 
     def _inputs(self) -> list[Any]:
-        """With those that export fixed as constants, which TVM takes no parameter for."""
+        """Export turns some inputs into constants. Those have a `value`, and TVM omits them."""
         specs = self._program.graph_signature.input_specs
         return [spec.arg for spec in specs if spec.kind.name == "USER_INPUT"]
 
@@ -89,6 +89,6 @@ class _PyTorch(Framework):
 
 
 def of(path: str | os.PathLike[str]) -> Framework | None:
-    """For an .onnx or a .pt2 file."""
+    """The framework of an .onnx or a .pt2 file, and None for any other."""
     kind = {".onnx": _OnnxRuntime, ".pt2": _PyTorch}.get(Path(path).suffix.lower())
     return kind(Path(path)) if kind else None

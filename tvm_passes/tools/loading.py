@@ -5,14 +5,11 @@ import __future__
 import gzip
 import importlib.util
 import json
-import logging
 import os
 import re
 import sys
 import traceback
 import types
-import warnings
-import zipfile
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -23,7 +20,8 @@ from tvm import relax, script, tirx
 
 from tvm_passes.compat import dialect
 from tvm_passes.execution.errors import cause, explained
-from tvm_passes.execution.toolchain import ToolMissing, require
+from tvm_passes.execution.toolchain import ToolMissing
+from tvm_passes.tools import importing
 
 _OLD_NAMES = re.compile(r"\btvm\.(script\.)?tir\b|\bfrom\s+tvm(\.script)?\s+import\b.*\btir\b")
 _RENAMED = (
@@ -152,42 +150,10 @@ def _compressed(path: Path) -> Any:
     return _saved(data)
 
 
-def _onnx(path: Path) -> Any:
-    onnx = require("onnx")
-    from tvm.relax.frontend.onnx import from_onnx
-
-    with explained("not an ONNX model, or cut short"):
-        model = onnx.load(str(path), format="protobuf")
-        if not model.graph.output or not model.opset_import:
-            raise ValueError("it has no graph or no operator set")
-    with explained("TVM cannot import this model"), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Renaming name|Input .* has unknown dimension")
-        return from_onnx(model)
-
-
-def exported_program(path: Path) -> Any:
-    """PyTorch's own form of a .pt2 file."""
-    damaged = "not an archive from torch.export.save, or cut short"
-    if not zipfile.is_zipfile(path):
-        raise ValueError(damaged)
-    torch = require("torch")
-    logging.getLogger("torch.export").setLevel(logging.ERROR)  # it logs a traceback, then raises
-    with warnings.catch_warnings(action="ignore"), explained(damaged), path.open("rb") as file:
-        return torch.export.load(file)
-
-
-def _pt2(path: Path) -> Any:
-    program = exported_program(path)
-    from tvm.relax.frontend.torch import from_exported_program
-
-    with warnings.catch_warnings(action="ignore"), explained("TVM cannot import this model"):
-        return from_exported_program(program)
-
-
 _READERS: dict[str, Callable[[Path], Any]] = {
     ".py": _script,
     ".json": lambda path: _saved(path.read_bytes()),
     ".json.gz": _compressed,
-    ".onnx": _onnx,
-    ".pt2": _pt2,
+    ".onnx": importing.from_onnx,
+    ".pt2": importing.from_pt2,
 }

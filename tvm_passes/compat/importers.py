@@ -1,0 +1,48 @@
+"""Finds the operator at which TVM gave up on an imported model. Its own errors do not say."""
+
+import traceback
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import relax
+
+from tvm_passes import ir
+
+ADVICE = (
+    "That is TVM's limit, not the passes'. For ways around it, and a recipe for language models, "
+    "see docs/models.md#when-tvm-cannot-import-a-model"
+)
+
+# The functions that go through a graph's nodes, with the current one in `node`. The last is
+# PyTorch's interpreter, through which TVM first decomposes the operators.
+_ONNX_LOOPS = ("_construct_nodes", "_convert_subgraph")
+_TORCH_LOOPS = ("_translate_fx_graph", "run")
+
+
+def failed_operator(error: BaseException) -> str | None:
+    """Of an importer's error, such as "Reshape (node '/mask/Reshape')". None outside any node."""
+    found = None
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        function, node = frame.f_code.co_name, frame.f_locals.get("node")
+        if node is not None and function in _ONNX_LOOPS:
+            found = f"{node.op_type} (node '{node.name or ', '.join(node.output)}')"
+        elif node is not None and function in _TORCH_LOOPS:
+            found = f"{node.target} (node '{node.name}')"
+    return found
+
+
+def shapeless_operators(mod: tvm.IRModule) -> list[str]:
+    """The operator of each call for whose result Relax inferred no shape, in order.
+
+    The import succeeds then, but most operators that take such a result cannot be lowered.
+    """
+    calls: list[Any] = []
+    tvm_ffi.structural_walk(mod, (tvm.ir.Call, lambda call: calls.append(call)))
+    return [
+        name
+        for call in calls
+        if isinstance(call.ty, relax.TensorType)
+        and call.ty.shape is None
+        and (name := ir.op_name(call))
+    ]
