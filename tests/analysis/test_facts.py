@@ -242,11 +242,34 @@ def test_finds_the_divisor(value, divisor):
 
 def test_a_multiple_follows_a_binding_and_holds_only_in_its_branch():
     facts, x = facts_for([n]), Var("x", "int32")
-    facts.bind(x, prim.Cast("int32", SIZES[0, 0]) * 6)
+    facts = facts.with_binding(x, prim.Cast("int32", SIZES[0, 0]) * 6)
     assert facts.divisor(x) == 6
     assert facts.assuming(prim.Not(EIGHTS), False).is_multiple(n, 8)
     assert not facts.assuming(EIGHTS, False).is_multiple(n, 8)
     assert not facts.given_multiple(SIZES[0, 0], 8).is_multiple(SIZES[0, 0], 8)
+
+
+def test_a_definition_leaves_the_facts_outside_it_as_they_were():
+    outer, x = facts_for([n]), Var("x", "int32")
+    twice = x * 2
+    first = outer.with_binding(x, ir.const(3, "int32"))
+    second = first.in_loop(x, 0, 8)
+    third = second.with_binding(x, x + SIZES[0, 0].astype("int32"))
+    for _ in range(2):
+        assert [facts.bounds(twice) for facts in (third, second, first)] == [
+            (-256, 268),
+            (0, 14),
+            (6, 6),
+        ]
+        assert [facts.is_data(twice) for facts in (outer, first, second, third)] == [1, 0, 0, 1]
+    assert outer.value_of(x) is None and first.value_of(x).value == 3
+
+
+def test_a_condition_is_about_the_value_that_its_variable_had():
+    x = Var("x", "int32")
+    tested = facts_for([n, m]).with_binding(x, n).assuming(x > 0)
+    rebound = tested.with_binding(x, m)
+    assert rebound.positive(n) and not rebound.positive(x) and tested.positive(x)
 
 
 @pytest.mark.parametrize(

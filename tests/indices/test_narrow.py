@@ -10,9 +10,12 @@ from tvm.script import tirx as T
 
 import tvm_passes
 from tests.indices.kernels import m, n, scheduled, source_of, transpose
-from tvm_passes import Options
+from tests.proof.facts import facts_for
+from tvm_passes import Options, ir
 from tvm_passes.execution import sass
 from tvm_passes.execution.devices import STOCK, Sparse
+from tvm_passes.indices import nesting
+from tvm_passes.pipeline.table import BY_SWITCH
 
 FAST, FALLBACK = ["main_kernel"], ["main_kernel_1"]
 SIZES = [(0, 3), (3, 0), (1, 1), (1, 37), (37, 1), (7, 13), (16, 64), (127, 2)]
@@ -44,9 +47,11 @@ def test_matches_numpy_and_stock(cuda, make):
 @pytest.mark.parametrize(
     "switch", ["fold_div_mod", "narrow_indices", "expand_index_division", "skip_empty_launches"]
 )
-def test_each_pass_can_be_left_out(cuda, switch):
-    program = cuda.build(transpose(), options=Options(**{switch: False}))
-    assert program.source != cuda.build(transpose()).source or switch == "fold_div_mod"
+def test_each_pass_can_be_left_out(cuda, traced, switch):
+    with tvm_passes.trace() as trace:
+        program = cuda.build(transpose(), options=Options(**{switch: False}))
+    name = BY_SWITCH[switch].name
+    assert name in traced.passes["main"] and name not in trace.passes["main"]
     for shape in [(7, 13), (0, 2)]:
         a = np.arange(np.prod(shape), dtype="int32").reshape(shape)
         result = program(a, np.zeros(shape[::-1], "int32"))
@@ -108,7 +113,7 @@ def test_the_compiled_guard_agrees_with_the_trace_at_huge_sizes(emulator, traced
         assert [x.kernel for x in launches] == traced.kernels("main", n=rows, m=columns)
 
 
-def test_no_twin_where_bounds_prove_the_check_or_nothing_is_gained(emulator):
+def test_one_version_where_bounds_prove_the_check_or_nothing_is_gained(emulator):
     @T.prim_func(s_tir=True)
     def bounded(handle: T.handle):
         n = T.int64()
@@ -152,6 +157,16 @@ def test_a_negative_scalar_index_takes_the_fallback(cuda):
         result = program(k, np.zeros(8, "int64"))
         assert result.args[1][: k + 4].tolist() == [(i + k) // 3 for i in range(k + 4)]
         assert result.kernels == kernels
+
+
+def test_checks_of_one_variable_are_not_merged_across_a_new_binding_of_it():
+    buffer, x = tirx.decl_buffer((n,), "float32"), tirx.Var("x", "int64")
+    check = tirx.IfThenElse(x < n, tirx.BufferStore(buffer, tirx.exp(buffer[x]), [x]), None)
+    facts = facts_for([n, m]).with_binding(x, m)
+    again = tirx.Bind(x, m + 1)
+    rebound = [(again, ir.no_op(), facts), (check, check, facts.with_binding(x, m + 1))]
+    assert type(nesting.nest([(check, check, facts)] * 2)) is tirx.IfThenElse
+    assert type(nesting.nest([(check, check, facts), *rebound])) is tirx.SeqStmt
 
 
 def test_an_empty_scope_is_skipped_but_not_the_work_beside_it():

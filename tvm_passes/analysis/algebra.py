@@ -14,6 +14,7 @@ from tvm.ir import Var, prim
 
 from tvm_passes import ir
 from tvm_passes.analysis import intervals
+from tvm_passes.analysis.definitions import Definitions
 from tvm_passes.analysis.nature import (
     DATA,
     READS,
@@ -24,6 +25,7 @@ from tvm_passes.analysis.nature import (
 )
 from tvm_passes.analysis.terms import Atom, Interval, Kind, Terms, monomial_order
 from tvm_passes.ir import Expr
+from tvm_passes.ir.memo import memoised
 
 MOST_TERMS = 96  # a product of sums with more than this stays unexpanded
 MOST_FACTORS = 12
@@ -38,139 +40,109 @@ _KINDS = {node: kind for kind, node in NODES.items()}
 
 
 class Algebra:
-    """The variables and atoms of one function. Nothing here depends on a branch."""
+    """Gives the expressions of one function their terms, and remembers each answer.
 
-    def __init__(self, func: tirx.PrimFunc) -> None:
+    `terms(e, definitions)` is the value of an integer expression, or of any one lane of a vector.
+    It depends on how the variables are defined, and never on the condition of a branch.
+    """
+
+    def __init__(self, func: tirx.PrimFunc, entry: Definitions) -> None:
         self.nature = Nature(index_arguments(func), sizes_from_floats(func))
-        self.level = 0  # how many variables have been defined
-        self._variables: dict[int, tuple[Terms | None, Var]] = {}
-        self._values: dict[int, tuple[Expr, int]] = {}
-        self._terms: dict[int, tuple[Terms, Expr]] = {}
+        self.terms = memoised(self._convert)
+        self._variable = memoised(self._new_variable)
+        self._variables = memoised(self._find_variables)
         self._atoms: dict[Hashable, Atom] = {}
-        self._opaque: dict[int, Atom] = {}
         self._built: dict[tuple[Terms, str], Expr] = {}
-        shapes: list[Any] = [buffer.shape for buffer in buffer_parameters(func)]
-        dims = [n for shape in shapes for n in shape if type(n) is not prim.IntImm]
-        for n in dims:
-            if type(n) is Var:
-                lowest_zero = 0, ir.range_of(ir.dtype_of(n))[1]
-                self._variables[n.__chandle__()] = self._new_variable(n, lowest_zero, 0), n
+        self._entry = entry
+        self._shapes: list[Any] = [buffer.shape for buffer in buffer_parameters(func)]
+        dims = [n for shape in self._shapes for n in shape if type(n) is not prim.IntImm]
+        # The sizes get their atoms first, in the order of the last argument, which is the output.
+        self._dimensions = dict.fromkeys(n for n in reversed(dims) if type(n) is Var)
+        for n in reversed(self._dimensions):
+            self.terms(n, entry)
         # The dimensions of the arguments, none of which is negative.
-        self.sizes = list(dict.fromkeys(map(self.terms, dims)))
-        self._shapes = shapes
+        self.sizes = list(dict.fromkeys(self.terms(n, entry) for n in dims))
 
     @functools.cached_property
     def element_counts(self) -> list[Terms]:
-        """The sizes of the arguments with symbolic shapes. Each fits in int64."""
-        counts = (
-            functools.reduce(Terms.__mul__, map(self.terms, shape), Terms.of(1))
-            for shape in self._shapes
-        )
+        """The number of elements in each argument with a symbolic shape. Each fits in int64."""
+        shapes = ([self.terms(n, self._entry) for n in shape] for shape in self._shapes)
+        counts = (functools.reduce(Terms.__mul__, shape, Terms.of(1)) for shape in shapes)
         return list(dict.fromkeys(count for count in counts if count.constant is None))
 
-    def _declare(self, var: Var, terms: Terms | None, source: Expr | None) -> None:
-        handle = var.__chandle__()
-        if handle in self._variables:  # unrolled copies of a loop body share their variables
-            self._terms.clear()
-            self._opaque.clear()
-            self.nature.forget()
-        self._variables[handle] = terms, var
-        self._values.pop(handle, None)
-        self.nature.define(var, source)
+    def of(self, value: Expr | Terms | int, at: Definitions | None) -> Terms:
+        return Terms.of(value) if isinstance(value, (Terms, int)) else self.terms(value, at)
 
-    def bind(self, var: Var, value: Expr) -> None:
-        self.level += 1
-        self._declare(var, None, value)
-        self._values[var.__chandle__()] = value, self.level
-
-    def value_of(self, var: Var) -> Expr | None:
-        return self._values.get(var.__chandle__(), (None,))[0]
-
-    def iterate(self, var: Var, first: Terms, extent: Terms, source: Expr | None) -> Terms:
-        """Define a variable that runs over a range. It is data if `source` is."""
-        self.level += 1
+    def _new_variable(self, var: Var, link: Definitions | None) -> Terms:
+        if link is None:
+            from_zero = (0, ir.range_of(ir.dtype_of(var))[1]) if var in self._dimensions else None
+            return self._variable_atom(var, self._entry, from_zero)
+        if link.span is None:
+            value = self.terms(link.value, link.outer)
+            if any(atom.kind == "opaque" or atom.data for atom in value.nested_atoms()):
+                return self._variable_atom(var, link, value.interval, value)
+            return value
+        first, extent = (self.of(x, link.outer) for x in link.span)
         dtype = ir.dtype_of(var)
         lo = intervals.clipped(first.interval, dtype)[0]
         hi = (first + extent).interval[1] - 1
         if first == 0:
             hi = min(hi, ir.range_of(dtype)[1] - 1)
-        self._declare(var, None, source)
-        terms = self._new_variable(var, (lo, max(lo, hi)), self.level)
-        self._variables[var.__chandle__()] = terms, var
-        return terms
+        return self._variable_atom(var, link, (lo, max(lo, hi)))
 
-    def _new_variable(
-        self, var: Var, interval: Interval | None, level: int, *value: Terms
+    def _variable_atom(
+        self, var: Var, at: Definitions, interval: Interval | None, *value: Terms
     ) -> Terms:
-        dtype = ir.dtype_of(var)
-        data = bool(self.nature.flags(var) & DATA)
+        dtype, data = ir.dtype_of(var), self._is_data(var, at)
         interval = intervals.clipped(interval, dtype)
-        return Atom("var", dtype, interval, level=level, expr=var, data=data, choices=value).terms
+        atom = Atom("var", dtype, interval, level=at.level, expr=var, data=data, choices=value)
+        return atom.terms
 
-    def _variable(self, var: Var) -> Terms:
-        handle = var.__chandle__()
-        terms = self._variables.get(handle, (None,))[0]
-        if terms is None:
-            if handle not in self._values:
-                terms = self._new_variable(var, None, 0)
-            else:
-                value, level = self._values[handle]
-                terms = self.terms(value)
-                if any(atom.kind == "opaque" or atom.data for atom in terms.nested_atoms()):
-                    terms = self._new_variable(var, terms.interval, level, terms)
-            self._variables[handle] = terms, var
-        return terms
+    def _is_data(self, e: Expr, at: Definitions) -> bool:
+        return bool(self.nature.flags(e, at) & DATA)
 
-    def terms(self, e: Expr) -> Terms:
-        """The value of an integer expression. For a vector, that of any one lane."""
-        handle = e.__chandle__()
-        if (known := self._terms.get(handle)) is None:
-            known = self._terms[handle] = self._convert(e), e
-        return known[0]
-
-    def _convert(self, e: Expr) -> Terms:
+    def _convert(self, e: Expr, at: Definitions) -> Terms:
         kind = type(e)
         if kind is prim.IntImm:
             return Terms.of(int(e.value))
         if kind is Var:
-            return self._variable(e)
+            return self._variable(e, at.find(e))
         if kind is prim.Add:
-            return self._exact(e, self.terms(e.a) + self.terms(e.b))
+            return self._exact(e, at, self.terms(e.a, at) + self.terms(e.b, at))
         if kind is prim.Sub:
-            return self._exact(e, self.terms(e.a) - self.terms(e.b))
+            return self._exact(e, at, self.terms(e.a, at) - self.terms(e.b, at))
         if kind is prim.Mul:
-            a, b = self.terms(e.a), self.terms(e.b)
+            a, b = self.terms(e.a, at), self.terms(e.b, at)
             degree = sum(max(map(len, t.items), default=0) for t in (a, b))
             if len(a) * len(b) > MOST_TERMS or degree > MOST_FACTORS:
-                return self._opaque_atom(e, None)
-            return self._exact(e, a * b)
+                return self._opaque_atom(e, at, None)
+            return self._exact(e, at, a * b)
         if kind in _KINDS:
-            return self._operation(_KINDS[kind], e, self.terms(e.a), self.terms(e.b))
+            return self._operation(_KINDS[kind], e, at, self.terms(e.a, at), self.terms(e.b, at))
         if kind is prim.Div or kind is prim.Mod:
-            a, b = self.terms(e.a), self.terms(e.b)
+            a, b = self.terms(e.a, at), self.terms(e.b, at)
             if a.interval[0] >= 0 and b.interval[0] >= 0:
-                return self._operation("div" if kind is prim.Div else "mod", e, a, b)
-            return self._opaque_atom(e, intervals.of_truncation(kind, a.interval, b.interval))
+                return self._operation("div" if kind is prim.Div else "mod", e, at, a, b)
+            return self._opaque_atom(e, at, intervals.of_truncation(kind, a.interval, b.interval))
         if kind in intervals.BITWISE:
-            return self._bitwise(e)
+            return self._bitwise(e, at)
         if kind is prim.Cast:
-            return self._cast(e)
+            return self._cast(e, at)
         if kind is prim.Broadcast:
-            return self.terms(e.value)
+            return self.terms(e.value, at)
         if kind is prim.Ramp and type(e.lanes) is prim.IntImm:
-            return self._exact(
-                e, self.terms(e.base) + self.terms(e.stride) * self.lane(e.lanes.value)
-            )
+            step = self.terms(e.stride, at) * self.lane(e.lanes.value)
+            return self._exact(e, at, self.terms(e.base, at) + step)
         name = ir.op_name(e)
         if name == ir.KEEP:
-            return self.terms(e.args[0])
+            return self.terms(e.args[0], at)
         if name == ir.PINNED:
-            return self._opaque_atom(e, (value := self.terms(e.args[0])).interval, value)
+            return self._opaque_atom(e, at, (value := self.terms(e.args[0], at)).interval, value)
         if kind is prim.Select or name == ir.IF_THEN_ELSE:
-            arms = [self.terms(arm) for arm in ir.children(e)[1:]]
+            arms = [self.terms(arm, at) for arm in ir.children(e)[1:]]
             ends = [end for arm in arms for end in arm.interval]
-            return self._opaque_atom(e, (min(ends), max(ends)), *arms)
-        return self._opaque_atom(e, None)
+            return self._opaque_atom(e, at, (min(ends), max(ends)), *arms)
+        return self._opaque_atom(e, at, None)
 
     def lane(self, lanes: int) -> Terms:
         """The number of the lane that the terms of a vector speak of."""
@@ -178,48 +150,48 @@ class Algebra:
             self._atoms[lanes] = Atom("var", "", (0, lanes - 1), level=2**30, expr="lane")
         return self._atoms[lanes].terms
 
-    def _exact(self, e: Expr, value: Terms) -> Terms:
-        wraps = self.nature.flags(e) & DATA and not intervals.holds(ir.dtype_of(e), value.interval)
+    def _exact(self, e: Expr, at: Definitions, value: Terms) -> Terms:
+        wraps = self._is_data(e, at) and not intervals.holds(ir.dtype_of(e), value.interval)
         if wraps or len(value) > MOST_TERMS:
-            return self._opaque_atom(e, None, value, wraps=bool(wraps))
+            return self._opaque_atom(e, at, None, value, wraps=wraps)
         return value
 
-    def _cast(self, e: Expr) -> Terms:
+    def _cast(self, e: Expr, at: Definitions) -> Terms:
         source, dtype = ir.dtype_of(e.value), ir.dtype_of(e)
         if not ir.is_integer(source) or not ir.is_integer(dtype):
-            return self._opaque_atom(e, (0, 1) if source.startswith("bool") else None)
-        value = self.terms(e.value)
+            return self._opaque_atom(e, at, (0, 1) if source.startswith("bool") else None)
+        value = self.terms(e.value, at)
         if intervals.holds(dtype, ir.range_of(source)):
             return value
         interval = intervals.clipped(value.interval, source)
         if not intervals.holds(dtype, interval):
-            return self._opaque_atom(e, None, value, wraps=True)
+            return self._opaque_atom(e, at, None, value, wraps=True)
         small = value.magnitude <= ir.range_of(dtype)[1]  # so it can be rebuilt in the narrow type
-        return value if small else self._opaque_atom(e, interval, value)
+        return value if small else self._opaque_atom(e, at, interval, value)
 
-    def _bitwise(self, e: Expr) -> Terms:
+    def _bitwise(self, e: Expr, at: Definitions) -> Terms:
         kind: Any = type(e)
         dtype = ir.dtype_of(e)
         if not ir.is_integer(dtype):
-            return self._opaque_atom(e, None)
-        a, b = self.terms(e.a), self.terms(e.b)
+            return self._opaque_atom(e, at, None)
+        a, b = self.terms(e.a, at), self.terms(e.b, at)
         highest = ir.range_of(dtype)[1]
         if (k := b.constant) is not None and k >= 0:
             if kind is prim.BitwiseAnd:
                 if k & (k + 1) == 0 and k < highest:
-                    return self._operation("mod", e, a, Terms.of(k + 1))
-                return self._opaque_atom(e, (0, k))
+                    return self._operation("mod", e, at, a, Terms.of(k + 1))
+                return self._opaque_atom(e, at, (0, k))
             if k < highest.bit_length():
                 if kind is prim.RShift:
-                    return self._operation("div", e, a, Terms.of(2**k))
+                    return self._operation("div", e, at, a, Terms.of(2**k))
                 if intervals.holds(dtype, (a * 2**k).interval):
                     return a * 2**k
                 interval = intervals.of_bitwise(kind, a.interval, b.interval, dtype)
-                return self._opaque_atom(e, interval, a * 2**k, wraps=True)
-        return self._opaque_atom(e, intervals.of_bitwise(kind, a.interval, b.interval, dtype))
+                return self._opaque_atom(e, at, interval, a * 2**k, wraps=True)
+        return self._opaque_atom(e, at, intervals.of_bitwise(kind, a.interval, b.interval, dtype))
 
-    def _operation(self, kind: Kind, e: Expr, a: Terms, b: Terms) -> Terms:
-        return self.apply(kind, a, b, ir.dtype_of(e), bool(self.nature.flags(e) & DATA))
+    def _operation(self, kind: Kind, e: Expr, at: Definitions, a: Terms, b: Terms) -> Terms:
+        return self.apply(kind, a, b, ir.dtype_of(e), self._is_data(e, at))
 
     def apply(self, kind: Kind, a: Terms, b: Terms, dtype: str, data: bool = False) -> Terms:
         """The terms of floor division, remainder, min or max of two values that `dtype` holds."""
@@ -240,24 +212,36 @@ class Algebra:
     def has_seen(self, kind: Kind, a: Terms, b: Terms, dtype: str) -> bool:
         return (kind, a, b, dtype, False) in self._atoms
 
+    def _find_variables(self, e: Expr) -> dict[int, Var]:
+        found = {e.__chandle__(): e} if type(e) is Var else {}
+        for operand in ir.children(e):
+            found |= self._variables(operand)
+        return found
+
     def _opaque_atom(
-        self, e: Expr, interval: Interval | None, *choices: Terms, wraps: bool = False
+        self,
+        e: Expr,
+        at: Definitions,
+        interval: Interval | None,
+        *choices: Terms,
+        wraps: bool = False,
     ) -> Terms:
-        key = self.nature.identity(e)
-        if key not in self._opaque:
-            flags, dtype = self.nature.flags(e), ir.dtype_of(e)
-            self._opaque[key] = Atom(
+        """One atom for all expressions that look alike, and whose variables mean the same."""
+        key = self.nature.identity(e), frozenset(map(at.find, self._variables(e).values()))
+        if key not in self._atoms:
+            flags, dtype = self.nature.flags(e, at), ir.dtype_of(e)
+            self._atoms[key] = Atom(
                 "opaque",
                 dtype,
                 intervals.clipped(interval, dtype),
-                level=self.level,
+                level=at.level,
                 expr=e,
                 data=bool(flags & DATA),
                 volatile=bool(flags & READS),
                 choices=choices,
                 wraps=wraps,
             )
-        return self._opaque[key].terms
+        return self._atoms[key].terms
 
     def build(self, value: Terms, dtype: str) -> Expr:
         """A scalar expression for `value`, with the terms of outer scopes first."""

@@ -15,6 +15,7 @@ from tvm_passes import ir
 from tvm_passes.analysis import declared, intervals
 from tvm_passes.analysis.algebra import Algebra
 from tvm_passes.analysis.analyzer import Analyzer, Scope
+from tvm_passes.analysis.definitions import Definitions
 from tvm_passes.analysis.nature import DATA, EFFECTS, READS
 from tvm_passes.analysis.prover import Prover
 from tvm_passes.analysis.terms import Interval, Terms
@@ -30,14 +31,15 @@ _NEGATED = {
 
 
 class _Function:
-    """What all the scopes of one function share. Many passes never ask for any of it."""
+    """What all the scopes of one function share. Each part is made when it is first needed."""
 
-    def __init__(self, func: tirx.PrimFunc) -> None:
-        self.func = func
+    def __init__(self, func: tirx.PrimFunc, options: Options, target: Target | None) -> None:
+        self.func, self.options, self.target = func, options, target
+        self.entry = Definitions()
 
     @functools.cached_property
     def algebra(self) -> Algebra:
-        return Algebra(self.func)
+        return Algebra(self.func, self.entry)
 
     @functools.cached_property
     def analyzer(self) -> Analyzer:
@@ -48,50 +50,62 @@ class _Function:
         return declared.conditions(self.func)
 
 
+class _Inequalities:
+    """The values that are known not to be negative in a scope, on top of those of `outer`.
+
+    Most scopes are never asked a question, so the values are worked out only for the first one.
+    """
+
+    def __init__(self, values: Callable[[], Iterable[Terms]], outer: _Inequalities | None) -> None:
+        self._values, self._outer = values, outer
+
+    @functools.cached_property
+    def _own(self) -> list[Terms]:
+        return list(self._values())
+
+    @functools.cached_property
+    def prover(self) -> Prover:
+        return Prover(self._own) if self._outer is None else self._outer.prover.assuming(self._own)
+
+    @functools.cached_property
+    def scope(self) -> Scope:
+        """The same, for TVM's Analyzer."""
+        if self._outer is None:
+            return Scope(self._own)
+        outer = self._outer.scope
+        return inner if (inner := Scope(self._own, outer)).own else outer
+
+
 class Facts:
-    """The facts of one scope. An inner scope gets a new object; this one never changes.
+    """The facts at one point of a function. They never change: to learn more is to get new facts.
 
     A question about a vector is about each lane. False means "not proved". Nothing is ever learnt
     from a condition about a load, so no store can make a fact stale.
     """
 
-    def __init__(
-        self,
-        function: _Function,
-        options: Options,
-        target: Target | None,
-        outer: Facts | None = None,
-        nonneg: Callable[[], Iterable[Terms]] = tuple,
-    ) -> None:
-        self.options, self.target = options, target
-        self._function, self._outer, self._nonneg = function, outer, nonneg
+    def __init__(self, function: _Function, definitions: Definitions, known: _Inequalities) -> None:
+        self.options, self.target = function.options, function.target
+        self.definitions = definitions
+        self._function, self._known = function, known
 
     @classmethod
     def at_entry(
         cls, func: tirx.PrimFunc, options: Options | None = None, target: Target | None = None
     ) -> Facts:
-        return cls(_Function(func), options or Options(), target)
+        function = _Function(func, options or Options(), target)
+        return cls(function, function.entry, _Inequalities(lambda: function.algebra.sizes, None))
 
-    @functools.cached_property
+    @property
     def algebra(self) -> Algebra:
         return self._function.algebra
 
-    @functools.cached_property
-    def _learnt(self) -> list[Terms]:  # most scopes are never asked anything
-        return list(self._nonneg())
-
-    @functools.cached_property
+    @property
     def _prover(self) -> Prover:
-        if self._outer is None:
-            return Prover(self.algebra.sizes)
-        return self._outer._prover.assuming(self._learnt)
+        return self._known.prover
 
-    @functools.cached_property
+    @property
     def _scope(self) -> Scope:
-        if self._outer is None:
-            return Scope(self.algebra.sizes)
-        outer = self._outer._scope
-        return inner if (inner := Scope(self._learnt, outer)).own else outer
+        return self._known.scope
 
     @property
     def target_kind(self) -> str | None:
@@ -102,7 +116,7 @@ class Facts:
 
     def given(self, nonneg: Callable[[], Iterable[Terms]]) -> Facts:
         """These facts, and that none of the values from `nonneg` is negative."""
-        return type(self)(self._function, self.options, self.target, self, nonneg)
+        return type(self)(self._function, self.definitions, _Inequalities(nonneg, self._known))
 
     def given_multiple(self, value: Value, unit: int) -> Facts:
         """These facts, and that the positive `unit` divides `value`."""
@@ -127,12 +141,20 @@ class Facts:
         """The facts in a body that runs with first <= var < first + extent."""
         if not ir.is_integer(ir.dtype_of(var)):
             return self
-        start, count = self.terms(first), self.terms(extent)
-        v = self.algebra.iterate(var, start, count, data_if)
-        return self.given(lambda: (count - 1, v - start, start + count - 1 - v))
+        inside = self._with(self.definitions.with_range(var, first, extent, data_if))
 
-    def bind(self, var: Var, value: Expr) -> None:
-        self.algebra.bind(var, value)
+        def limits() -> tuple[Terms, ...]:
+            start, count, v = self.terms(first), self.terms(extent), inside.terms(var)
+            return count - 1, v - start, start + count - 1 - v
+
+        return inside.given(limits)
+
+    def with_binding(self, var: Var, value: Expr) -> Facts:
+        """The facts after `var` is bound to `value`."""
+        return self._with(self.definitions.with_value(var, value))
+
+    def _with(self, definitions: Definitions) -> Facts:
+        return type(self)(self._function, definitions, self._known)
 
     def _consequences(self, condition: Expr, truth: bool) -> list[Terms]:
         condition = self._bare(condition)
@@ -166,27 +188,35 @@ class Facts:
 
     # What an expression is
 
+    def _flags(self, e: Expr) -> int:
+        return self._function.algebra.nature.flags(e, self.definitions)
+
     def is_data(self, e: Expr) -> bool:
         """False for an index: int32, int64 or bool, made of loop, thread and shape variables."""
-        return bool(self.algebra.nature.flags(e) & DATA)
+        return bool(self._flags(e) & DATA)
 
     def is_pure(self, e: Expr) -> bool:
         """Whether `e` has no effect, so that it may be dropped or repeated. It may load."""
-        return not self.algebra.nature.flags(e) & EFFECTS
+        return not self._flags(e) & EFFECTS
 
     def reads_memory(self, e: Expr) -> bool:
-        return bool(self.algebra.nature.flags(e) & READS)
+        return bool(self._flags(e) & READS)
+
+    def identity(self, e: Expr) -> int:
+        """A number that is equal for expressions that are the `same`, to be used as a key."""
+        return self._function.algebra.nature.identity(e)
 
     def same(self, a: Expr, b: Expr) -> bool:
         """Whether two parts of one expression are the same computation, of any type."""
-        return self.algebra.nature.identity(a) == self.algebra.nature.identity(b)
+        return self.identity(a) == self.identity(b)
 
     def value_of(self, e: Expr) -> Expr | None:
         """The expression that a variable is bound to. Its loads may have changed since."""
-        return self.algebra.value_of(e) if type(e) is Var else None
+        link = self.definitions.find(e) if type(e) is Var else None
+        return None if link is None else link.value
 
     def terms(self, value: Value) -> Terms:
-        return Terms.of(value) if isinstance(value, Terms | int) else self.algebra.terms(value)
+        return self._function.algebra.of(value, self.definitions)
 
     def build(self, value: Terms, dtype: str) -> Expr | None:
         """An expression for a scalar index. None if a constant, or a known bound, overflows."""
@@ -207,6 +237,10 @@ class Facts:
         if lo >= 0 or hi < 0:
             return lo >= 0
         return self._prover.nonneg(value) or self._function.analyzer.nonneg(value, self._scope)
+
+    def may_be_nonneg(self, value: Terms) -> bool:
+        """False if a sample of the scope makes it negative. That is quicker than a failed proof."""
+        return not self._scope.samples.has_negative(value)
 
     def positive(self, value: Value) -> bool:
         return self.nonneg(self.terms(value) - 1)

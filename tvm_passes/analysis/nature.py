@@ -10,7 +10,9 @@ from tvm import tirx
 from tvm.ir import Call, TensorLoad, Var, prim
 
 from tvm_passes import ir
+from tvm_passes.analysis.definitions import Definitions
 from tvm_passes.ir import Expr
+from tvm_passes.ir.memo import memoised
 
 DATA, READS, EFFECTS = 1, 2, 4
 _INDEX_TYPES = ("int32", "int64", "bool")
@@ -77,28 +79,18 @@ def _call_flags(name: str | None) -> int:
 
 
 class Nature:
-    """Classifies the expressions of one function, remembering each answer."""
+    """Classifies the expressions of one function, and remembers each answer.
+
+    `flags(e, definitions)` says which of DATA, READS and EFFECTS apply to `e`. `identity(e)` is a
+    number that is equal for expressions of the same structure, whatever `keep` calls they hold.
+    """
 
     def __init__(self, index_variables: set[int], sizes: Sequence[Expr] = ()) -> None:
-        self._sizes = sizes
-        self._index = set(index_variables)
-        self._values: dict[int, Expr] = {}
-        # Each entry holds its node, so that no other node can take the handle.
-        self._flags: dict[int, tuple[int, Expr]] = {}
-        self._identities: dict[int, tuple[int, Expr]] = {}
-        self._interned: dict[Hashable, int] = {}
-
-    def define(self, var: Var, source: Expr | None) -> None:
-        """`var` is data if `source` is. With no source it is an index."""
-        handle = var.__chandle__()
-        self._index.add(handle)
-        if source is None:
-            self._values.pop(handle, None)
-        else:
-            self._values[handle] = source
-
-    def forget(self) -> None:
-        self._flags.clear()
+        self._sizes, self._index = sizes, index_variables
+        self._entry = Definitions()
+        self._numbers: dict[Hashable, int] = {}
+        self.flags = memoised(self._classify)
+        self.identity = memoised(self._number)
 
     def _is_size(self, e: Expr) -> bool:
         """Whether `e` is one of `sizes`. It is then an index, although it is made from floats."""
@@ -106,25 +98,22 @@ class Nature:
             return False
         return any(tvm_ffi.structural_equal(e, size) for size in self._sizes)
 
-    def flags(self, e: Expr) -> int:
-        handle = e.__chandle__()
-        if (known := self._flags.get(handle)) is None:
-            known = self._flags[handle] = self._classify(e, handle), e
-        return known[0]
-
-    def _classify(self, e: Expr, handle: int) -> int:
+    def _classify(self, e: Expr, at: Definitions) -> int:
         kind = type(e)
         if kind in ir.BINARY:
-            return self.flags(e.a) | self.flags(e.b)
+            return self.flags(e.a, at) | self.flags(e.b, at)
         flags = 0 if ir.element_of(ir.dtype_of(e)) in _INDEX_TYPES else DATA
         if kind is Var:
-            if handle in self._values:
-                return flags | self.flags(self._values[handle]) & DATA
-            return flags if handle in self._index else DATA
+            if (link := at.find(e)) is None:
+                return flags if e.__chandle__() in self._index else DATA
+            if link.source is None:
+                return flags
+            return flags | self.flags(link.source, link.outer) & DATA
         if isinstance(e, tvm.ir.Constant) or self._is_size(e):
             return flags
         if kind is prim.Let:
-            self.define(e.var, e.value)
+            inside = at.with_value(e.var, e.value)
+            return flags | self.flags(e.value, at) | self.flags(e.body, inside)
         operands = ir.children(e)
         if kind is TensorLoad:
             flags |= DATA | READS
@@ -133,20 +122,12 @@ class Nature:
         elif not operands:
             return DATA | READS | EFFECTS
         for operand in operands:
-            flags |= self.flags(operand)
+            flags |= self.flags(operand, at)
         return flags
 
-    def identity(self, e: Expr) -> int:
-        """A number that is equal for expressions of the same structure, `keep` calls aside."""
-        handle = e.__chandle__()
-        if (known := self._identities.get(handle)) is None:
-            bare = ir.unkept(e)
-            key = self._structure(bare)
-            known = self._identities[handle] = (
-                self._interned.setdefault(key, len(self._interned)),
-                e,
-            )
-        return known[0]
+    def _number(self, e: Expr) -> int:
+        structure = self._structure(ir.unkept(e))
+        return self._numbers.setdefault(structure, len(self._numbers))
 
     def _structure(self, e: Expr) -> Hashable:
         kind: Any = type(e)
@@ -155,7 +136,7 @@ class Nature:
         detail: Hashable = None
         if kind in (prim.IntImm, prim.FloatImm, tvm.ir.StringImm):
             detail = repr(e.value)
-        elif kind in (Var, prim.Let, prim.Shuffle) or self.flags(e) & EFFECTS:
+        elif kind in (Var, prim.Let, prim.Shuffle) or self.flags(e, self._entry) & EFFECTS:
             return e.__chandle__()
         elif kind is TensorLoad:
             detail = e.source.__chandle__()

@@ -102,7 +102,7 @@ class Terms:
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, int):
-            other = Terms.of(other)
+            return self.items == ({(): other} if other else {})
         return isinstance(other, Terms) and self.items == other.items
 
     def __len__(self) -> int:
@@ -113,17 +113,20 @@ class Terms:
         return " + ".join(products) or "0"
 
     def __add__(self, other: Terms | int) -> Terms:
-        return self._plus(Terms.of(other), 1)
+        return self._plus(other, 1)
 
     def __sub__(self, other: Terms | int) -> Terms:
-        return self._plus(Terms.of(other), -1)
+        return self._plus(other, -1)
 
     def __neg__(self) -> Terms:
         return self * -1
 
-    def _plus(self, other: Terms, scale: int) -> Terms:
-        items = dict(self.items)
-        for monomial, c in other.items.items():
+    def _plus(self, other: Terms | int, scale: int) -> Terms:
+        if not other:
+            return self
+        addends = {(): other} if isinstance(other, int) else other.items
+        items = self.items.copy()
+        for monomial, c in addends.items():
             if total := items.get(monomial, 0) + c * scale:
                 items[monomial] = total
             else:
@@ -132,7 +135,11 @@ class Terms:
 
     def __mul__(self, other: Terms | int) -> Terms:
         if isinstance(other, int):
+            if other == 1:
+                return self
             return Terms({m: c * other for m, c in self.items.items()} if other else {})
+        if len(self.items) == 1 and () in self.items:
+            return other * self.items[()]
         items: dict[Monomial, int] = {}
         for m, c in self.items.items():
             for n, d in other.items.items():

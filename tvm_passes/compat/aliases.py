@@ -51,7 +51,7 @@ def _reloads(func: tirx.PrimFunc, facts: Facts) -> bool:
     The turns of a loop do not count, or every accumulation into an argument would.
     """
     arguments = set(buffer_parameters(func))
-    identity = facts.algebra.nature.identity
+    identity = facts.identity
     loaded: dict[Var, set[int]] = {}  # from each argument, since the last store to another
     stale: set[int] = set()
 

@@ -24,6 +24,7 @@ from tvm_passes.analysis.constants import FORMATS, HALVES, INTEGERS
 from tvm_passes.analysis.facts import Facts
 from tvm_passes.intrinsics import cuda
 from tvm_passes.ir import Expr, Stmt, marks
+from tvm_passes.ir.memo import memoised
 from tvm_passes.rewriting.walk import Mutator
 
 _WIDEST_ACCESS = 128  # bits
@@ -160,7 +161,7 @@ class _Lanes:
     def __init__(self, split: dict[Var, list[Expr]], facts: Facts) -> None:
         self.statements: list[Stmt] = []
         self._split, self._facts = split, facts
-        self._done: dict[tuple[int, Var | None], tuple[list[Expr], Expr]] = {}
+        self.of = memoised(self._scalars)
 
     def named(self, value: Expr, guard: Var | None) -> Expr:
         """A variable for `value`, computed before the statement."""
@@ -173,13 +174,8 @@ class _Lanes:
         self.statements.append(tirx.Bind(Var("part", dtype), value))
         return self.statements[-1].var
 
-    def of(self, e: Expr, guard: Var | None) -> list[Expr]:
-        key = e.__chandle__(), guard
-        if key not in self._done:
-            self._done[key] = self._scalars(e, guard), e
-        return self._done[key][0]
-
     def _scalars(self, e: Expr, guard: Var | None) -> list[Expr]:
+        """The value of `e` in each lane."""
         kind, dtype = type(e), ir.dtype_of(e)
         element, count = ir.element_of(dtype), ir.lanes_of(dtype)
         if count == 1:

@@ -6,7 +6,7 @@ from tvm.ir import Call, Var, prim
 
 from tvm_passes import ir
 from tvm_passes.analysis.facts import Facts
-from tvm_passes.analysis.terms import Atom, Terms
+from tvm_passes.analysis.terms import Terms
 from tvm_passes.indices import lanes, magic, ops
 from tvm_passes.indices.ops import Form
 from tvm_passes.ir import Expr, Stmt
@@ -21,30 +21,18 @@ MOST_NESTED_NAMES = 2  # TVM's Analyzer takes time exponential in the length of 
 class _Divider:
     """The divisions of one kernel. A divisor of any value is harmless, so no guard is needed."""
 
-    def __init__(self, launch: Stmt, facts: Facts) -> None:
+    def __init__(self, facts: Facts) -> None:
         self.host = Host(facts)
-        self._arguments = set(launches.free_variables(launch))
         self._magic: dict[tuple[Terms, str], tuple[Expr, Expr]] = {}
 
-    def _is_safe(self, atom: Atom) -> bool:
-        """Whether the host can compute it, even where the kernel would not."""
-        divides = atom.kind in ("div", "mod")
-        return self.host.facts.positive(atom.args[1]) if divides else atom.kind != "opaque"
-
-    def _is_portable(self, e: Expr) -> bool:
-        """Whether a node gives the same value on the host, and cannot trap there."""
-        if not ir.dtype_of(e).startswith(("int", "uint", "bool")):
-            return False
-        if type(e) is Var:
-            return e in self._arguments
-        return ir.op_name(e) == ir.KEEP if type(e) is Call else type(e) not in ir.DIVISIONS
-
     def _on_host(self, d: Expr, facts: Facts) -> Expr | None:
-        """The divisor, in variables of the host."""
-        if not facts.reads_memory(d) and all(map(self._is_portable, ir.subexpressions(d))):
-            return d
+        """The divisor, in a form that the host can compute even where the kernel would not."""
+        as_written = self.host.translated(d, facts)
+        if as_written is not None and not _holds_division(as_written):
+            return as_written
         value = facts.terms(d)
-        if self.host.is_fixed(value) and all(map(self._is_safe, value.nested_atoms())):
+        is_plain = all(atom.kind != "opaque" for atom in value.nested_atoms())
+        if is_plain and self.host.is_fixed(value) and self.host.cannot_trap(value):
             return facts.build(value, ir.dtype_of(d))
         return None
 
@@ -73,6 +61,10 @@ class _Divider:
         scalars = lanes.split(e, facts) or []
         done = [self.multiply_shift(scalar, facts) for scalar in scalars]
         return lanes.join(done) if done and all(x is not None for x in done) else None
+
+
+def _holds_division(e: Expr) -> bool:
+    return any(type(part) in ir.DIVISIONS for part in ir.subexpressions(e))
 
 
 def _form(e: Expr, facts: Facts) -> Form:
@@ -121,12 +113,12 @@ def _with_named_divisions(store: Stmt, facts: Facts) -> Stmt:
     def name(call: Expr) -> Expr:
         if not ops.corrects_signs(call) or facts.reads_memory(call):
             return call
-        if any(type(e) in ir.DIVISIONS for e in ir.subexpressions(call)):  # it may need its branch
+        if _holds_division(call):  # which may trap outside the branch that guards it
             return call
         depth = 1 + max((depths.get(var, 0) for var in ir.variables(call)), default=0)
         if depth > MOST_NESTED_NAMES:
             return call
-        if (key := facts.algebra.nature.identity(call)) not in bindings:
+        if (key := facts.identity(call)) not in bindings:
             bindings[key] = tirx.Bind(Var("divided", call.ty), call)
             depths[bindings[key].var] = depth
         return bindings[key].var
@@ -141,7 +133,7 @@ def expand(launch: Stmt, facts: Facts) -> Stmt:
         return launch
     if launches.has_mark(launch, launches.FALLBACK) or not _may_divide(launch):
         return launch
-    divider = _Divider(launch, facts)
+    divider = _Divider(facts)
     rule = Rule(divider.multiply_shift, (Call, *ir.DIVISIONS), once=True)
     kernel = _KernelRewriter([rule]).stmt(launch, facts)
     return ir.seq([*divider.host.bindings, kernel]) if divider.host.bindings else launch

@@ -1,6 +1,7 @@
 """Rewrites one kernel with 32-bit indices."""
 
 import contextlib
+from collections.abc import Iterator
 
 import tvm
 from tvm import tirx
@@ -15,7 +16,7 @@ from tvm_passes.indices.capacity import reach
 from tvm_passes.indices.gathers import Gathers
 from tvm_passes.indices.indices import WIDEST_VECTOR, Indices, Narrow, TooWide
 from tvm_passes.ir import Expr, Stmt
-from tvm_passes.rewriting.walk import Mutator
+from tvm_passes.rewriting.walk import Mutator, after, scopes
 from tvm_passes.versions.host import Host
 
 _FEW_TURNS = 4  # in so short a loop, setting up a pointer costs more than stepping it saves
@@ -44,6 +45,8 @@ class Narrower(Mutator):
     vector load only where it sees the alignment. The CUDA compiler finds the common parts again.
     """
 
+    learns_from_original = True  # whose arithmetic is exact
+
     def __init__(self, host: Host, owners: dict[Var, Var], pinned: set[Var]) -> None:
         self.indices = Indices(host, self.inside_expr)
         self.gains = False
@@ -53,7 +56,6 @@ class Narrower(Mutator):
         self._pinned = pinned  # variables that something out of our reach refers to
         self._replaced: dict[Var, Expr] = {}
         self._inlined: dict[Var, Expr] = {}
-        self._done: dict[tuple[int, Facts], tuple[Expr, Expr]] = {}
         self._gathers = Gathers(self.indices, self._inlined, self._narrow, self.expr)
 
     def _narrow(self, e: Expr, facts: Facts, unit: int = 1) -> Narrow | None:
@@ -123,15 +125,9 @@ class Narrower(Mutator):
         # Loads from shared memory stay in int32: with 64 bits, NVRTC gives kernels more registers.
         return stores and buffer.scope().startswith("shared")
 
-    def expr(self, e: Expr, facts: Facts) -> Expr:
+    def visit(self, e: Expr, facts: Facts) -> Expr:
         if isinstance(e, tvm.ir.Constant):
             return e
-        key = e.__chandle__(), facts
-        if key not in self._done:
-            self._done[key] = self._rewrite(e, facts), e
-        return self._done[key][0]
-
-    def _rewrite(self, e: Expr, facts: Facts) -> Expr:
         kind = type(e)
         if kind is TensorLoad and (old := ir.children(e)):
             return ir.with_children(e, [self._address(e.source, i, facts) for i in old])
@@ -175,57 +171,47 @@ class Narrower(Mutator):
             indices = [self._address(s.buffer, i, facts, stores=True) for i in s.indices]
             return ir.store(s.buffer, self.expr(s.value, facts), indices)
         if type(s) is tirx.SeqStmt:
-            return nesting.nest([(part, self.stmt(part, facts)) for part in s.seq], facts)
+            return nesting.nest(self._sequence(s, facts))
         if type(s) is tirx.Bind:
-            return self._bind(s, facts)
+            return self._bind(s, facts, after(s, facts))
         if type(s) is tirx.For and s.kind != tirx.ForKind.THREAD_BINDING:
             return self._loop(s, facts)
         if ir.is_thread_scope(s) and isinstance(s.node, tirx.IterVar):
             return self._thread(s, facts)
         return self.inside_stmt(s, facts)
 
-    # The facts always come from the original expressions, whose arithmetic is exact.
+    def _sequence(self, s: Stmt, facts: Facts) -> Iterator[tuple[Stmt, Stmt, Facts]]:
+        """Each statement, its replacement, and the facts there."""
+        for part in ir.parts(s)[1]:
+            later = after(part, facts)
+            is_binding = type(part) is tirx.Bind
+            new = self._bind(part, facts, later) if is_binding else self.stmt(part, facts)
+            yield part, new, facts
+            facts = later
 
-    def scopes(self, s: Stmt, exprs: list[Expr], facts: Facts) -> list[Facts]:
-        return super().scopes(s, list(ir.parts(s)[0]), facts)
-
-    def inside_expr(self, e: Expr, facts: Facts) -> Expr:
-        if type(e) is prim.Let:
-            facts.bind(e.var, e.value)
-            return prim.Let(e.var, self.expr(e.value, facts), self.expr(e.body, facts))
-        if ir.op_name(e) == ir.IF_THEN_ELSE:
-            test = e.args[0]
-            scopes = facts, facts.assuming(test), facts.assuming(test, False)
-            return ir.with_children(e, list(map(self.expr, e.args, scopes)))
-        return super().inside_expr(e, facts)
-
-    def _bind(self, s: Stmt, facts: Facts) -> Stmt:
-        facts.bind(s.var, s.value)
-        if s.var in self._inlined:  # bound again, by a copy of the same statement
-            self._done.clear()
+    def _bind(self, s: Stmt, facts: Facts, later: Facts) -> Stmt:
         if ir.is_integer(ir.dtype_of(s.var)) and not facts.reads_memory(s.value):
             self._inlined[s.var] = s.value
-            atom = facts.terms(s.var).atom
+            atom = later.terms(s.var).atom
             if atom is not None and type(atom.expr) is Var and atom.expr.same_as(s.var):
-                self._define_binding(s, facts)
+                self._define_binding(atom, s, facts)
             if s.var not in self._pinned:
                 return ir.no_op()
         return tirx.Bind(s.var, self.expr(s.value, facts))
 
-    def _define_binding(self, s: Stmt, facts: Facts) -> None:
-        """A variable whose value holds an opaque atom is an atom of its own."""
-        atom = facts.terms(s.var).atom
-        if atom is not None and not atom.data and ir.lanes_of(atom.dtype) == 1:
+    def _define_binding(self, atom: Atom, s: Stmt, facts: Facts) -> None:
+        """Give a 32-bit form to a variable that is an atom, as it is if its value is opaque."""
+        if not atom.data and ir.lanes_of(atom.dtype) == 1:
             try:
                 self.indices.define(atom, self.indices.narrow(facts.terms(s.value), facts))
             except TooWide:
                 self._pinned.add(s.var)
 
     def _counter(
-        self, var: Var, first: Expr, extent: Expr, step: int, outer: Facts
+        self, var: Var, first: Expr, extent: Expr, step: int, outer: Facts, inner: Facts
     ) -> tuple[Expr, Expr, Expr]:
-        """The variable, start and extent of a loop whose variable has just been defined."""
-        atom, is_wide = outer.terms(var).atom, ir.dtype_of(var) == "int64"
+        """The variable, start and extent of a loop, from the facts outside and inside it."""
+        atom, is_wide = inner.terms(var).atom, ir.dtype_of(var) == "int64"
         if atom is not None and not (outer.is_data(first) or outer.is_data(extent)):
             try:
                 start = self.indices.narrow(outer.terms(first), outer)
@@ -255,8 +241,8 @@ class Narrower(Mutator):
         if s.step is not None and not (type(s.step) is prim.IntImm and 0 < s.step.value < 2**30):
             return self.inside_stmt(s, facts)
         step = 1 if s.step is None else s.step.value
-        (inner,) = self.scopes(s, [], facts)
-        var, first, extent = self._counter(s.loop_var, s.min, s.extent, step, facts)
+        (inner,) = scopes(s, ir.parts(s)[0], facts)
+        var, first, extent = self._counter(s.loop_var, s.min, s.extent, step, facts, inner)
         self.gains |= not var.same_as(s.loop_var)
         outer = self._loops
         if facts.bounds(s.extent)[1] > _FEW_TURNS:
@@ -268,11 +254,12 @@ class Narrower(Mutator):
 
     def _thread(self, s: Stmt, facts: Facts) -> Stmt:
         axis = s.node
-        (inner,) = self.scopes(s, [], facts)
+        (inner,) = scopes(s, ir.parts(s)[0], facts)
         extent = s.value
         if not facts.options.skip_empty_launches and not facts.positive(extent):
             extent = prim.Max(extent, ir.const_like(1, extent))
-        var, first, extent = self._counter(axis.var, ir.const_like(0, axis.var), extent, 1, facts)
+        zero = ir.const_like(0, axis.var)
+        var, first, extent = self._counter(axis.var, zero, extent, 1, facts, inner)
         if not var.same_as(axis.var):
             domain = tvm.ir.Range.from_min_extent(first, extent)
             axis = tirx.IterVar(domain, var, axis.iter_type, axis.thread_tag)

@@ -6,6 +6,7 @@ Branches with no math function are left alone: it predicates those, and issues t
 """
 
 import dataclasses
+from collections.abc import Iterable
 
 from tvm import tirx
 from tvm.ir import prim
@@ -24,8 +25,8 @@ class _Branch:
     body: list[Stmt]
 
 
-def nest(pairs: list[tuple[Stmt, Stmt]], facts: Facts) -> Stmt:
-    """The rewritten statements of a sequence. Each comes paired with its original."""
+def nest(sequence: Iterable[tuple[Stmt, Stmt, Facts]]) -> Stmt:
+    """Joins a sequence, given each statement's original, its new form and the facts there."""
     done: list[Stmt] = []
     open_branches: list[_Branch] = []
 
@@ -36,7 +37,10 @@ def nest(pairs: list[tuple[Stmt, Stmt]], facts: Facts) -> Stmt:
         branch = open_branches.pop()
         add(tirx.IfThenElse(branch.condition, ir.seq(branch.body), None))
 
-    for old, new in pairs:
+    for old, new, facts in sequence:
+        if type(old) is tirx.Bind:  # a test of its old value says nothing about its new one
+            while any(ir.uses(branch.test, {old.var}) for branch in open_branches):
+                close()
         if ir.is_no_op(new):
             continue
         is_check = type(old) is type(new) is tirx.IfThenElse and old.else_case is None

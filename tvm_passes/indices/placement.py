@@ -7,6 +7,7 @@ from tvm.ir import Var
 
 from tvm_passes import ir
 from tvm_passes.ir import Expr, Stmt
+from tvm_passes.ir.memo import memoised
 from tvm_passes.rewriting.walk import with_parts
 
 
@@ -17,22 +18,20 @@ def place(kernel: Stmt, definitions: dict[Var, Expr]) -> Stmt:
     """
     bindings = [tirx.Bind(var, value) for var, value in definitions.items()]
     closure: dict[int, frozenset[int]] = {}  # from a variable to the bindings that it needs
-    needed: dict[int, tuple[frozenset[int], frozenset[int], Stmt]] = {}
 
     def of_exprs(exprs: list[Expr]) -> frozenset[int]:
         handles = (var.__chandle__() for var in ir.variables(*exprs))
         return frozenset().union(*(closure[h] for h in handles if h in closure))
 
-    def of_stmt(s: Stmt) -> tuple[frozenset[int], frozenset[int], Stmt]:
-        """What `s` itself needs, and what it and its bodies do."""
-        if (handle := s.__chandle__()) not in needed:
-            exprs, bodies = ir.parts(s)
-            own = of_exprs(list(exprs))
-            needed[handle] = own, own.union(*(of_stmt(body)[1] for body in bodies)), s
-        return needed[handle]
+    @memoised
+    def of_stmt(s: Stmt) -> tuple[frozenset[int], frozenset[int]]:
+        """The bindings that `s` itself needs, and those that it and its bodies need."""
+        exprs, bodies = ir.parts(s)
+        own = of_exprs(list(exprs))
+        return own, own.union(*(of_stmt(body)[1] for body in bodies))
 
     def visit(s: Stmt, bound: frozenset[int]) -> Stmt:
-        own, everything, _ = of_stmt(s)
+        own, everything = of_stmt(s)
         if everything <= bound:
             return s
         exprs, bodies = ir.parts(s)

@@ -1,5 +1,6 @@
 """Moves to the host the integer data that is the same in every thread of a launch."""
 
+import tvm_ffi
 from tvm import tirx
 from tvm.ir import Var, prim
 
@@ -8,14 +9,14 @@ from tvm_passes.analysis.facts import Facts
 from tvm_passes.ir import Expr, Stmt
 from tvm_passes.rewriting import record
 from tvm_passes.rewriting.walk import Mutator
-from tvm_passes.versions import launches
+from tvm_passes.versions.computable import Computable
 
 _ARGUMENT_TYPES = ("int32", "int64")
 MOST_VALUES = 32  # for one kernel
 
 
 def hoist(launch: Stmt, facts: Facts) -> Stmt:
-    hoister = _Hoister(launch)
+    hoister = _Hoister(facts)
     kernel = hoister.stmt(launch, facts)
     return ir.seq([*hoister.bindings.values(), kernel]) if hoister.bindings else launch
 
@@ -23,44 +24,30 @@ def hoist(launch: Stmt, facts: Facts) -> Stmt:
 class _Hoister(Mutator):
     """Takes only data with a `keep` in it: ProtectData makes it exact on the host too."""
 
-    def __init__(self, launch: Stmt) -> None:
-        self.bindings: dict[int, Stmt] = {}
-        self._arguments = set(launches.free_variables(launch))
-        self._bound: set[Var] = set()
-        # Each entry holds its node, so that no other node can take the handle.
-        self._on_host: dict[int, tuple[Expr, Expr]] = {}
-        self._done: dict[int, tuple[Expr, Expr]] = {}
+    learns_from_original = True
 
-    def stmt(self, s: Stmt, facts: Facts) -> Stmt:
-        if type(s) is tirx.Bind:
-            if s.var in self._bound:  # by an unrolled copy, to another value
-                self._done.clear()
-                self._on_host.clear()
-            self._bound.add(s.var)
-        return self.inside_stmt(s, facts)
+    def __init__(self, facts: Facts) -> None:
+        self.bindings: dict[int, Stmt] = {}
+        self._host = Computable(facts)
 
     def expressions(self, s: Stmt, exprs: list[Expr], facts: Facts) -> list[Expr]:
         """The host computes a thread extent already."""
         return exprs if ir.is_thread_scope(s) else super().expressions(s, exprs, facts)
 
-    def scopes(self, s: Stmt, exprs: list[Expr], facts: Facts) -> list[Facts]:
-        return super().scopes(s, list(ir.parts(s)[0]), facts)
-
-    def expr(self, e: Expr, facts: Facts) -> Expr:
+    def visit(self, e: Expr, facts: Facts) -> Expr:
         if not facts.is_data(e):
             return e
-        if (handle := e.__chandle__()) not in self._done:
-            argument = self._argument(e, facts)
-            self._done[handle] = self.inside_expr(e, facts) if argument is None else argument, e
-        return self._done[handle][0]
+        argument = self._argument(e, facts)
+        return self.inside_expr(e, facts) if argument is None else argument
 
     def _argument(self, e: Expr, facts: Facts) -> Expr | None:
         # A cast stays, so that a divisor or a count under it is still seen to need its check.
         if type(e) in (Var, prim.Cast) or ir.dtype_of(e) not in _ARGUMENT_TYPES:
             return None
-        if (value := self._hosted(e, facts)) is None or not _is_worth_passing(value):
+        if (value := self._host.translated(e, facts)) is None or not _is_worth_passing(value):
             return None
-        key = facts.algebra.nature.identity(value)
+        value = tvm_ffi.structural_map(value, (ir.DIVISIONS, _checked))
+        key = facts.identity(value)
         if key not in self.bindings:
             if len(self.bindings) == MOST_VALUES:
                 return None
@@ -70,32 +57,18 @@ class _Hoister(Mutator):
         var = self.bindings[key].var
         return ir.with_children(e, [var, e.args[1]]) if ir.op_name(e) == ir.KEEP else var
 
-    def _hosted(self, e: Expr, facts: Facts) -> Expr | None:
-        """`e` in the host's variables. None if the host cannot compute it."""
-        if (handle := e.__chandle__()) not in self._on_host:
-            self._on_host[handle] = self._translated(e, facts), e
-        return self._on_host[handle][0]
 
-    def _translated(self, e: Expr, facts: Facts) -> Expr | None:
-        kind, dtype = type(e), ir.dtype_of(e)
-        if not ir.is_integer(dtype) or ir.lanes_of(dtype) != 1 or facts.reads_memory(e):
-            return None
-        if kind is prim.IntImm or (kind is Var and e in self._arguments):
-            return e
-        if kind is Var:
-            return None if (value := facts.value_of(e)) is None else self._hosted(value, facts)
-        if kind not in ir.BINARY and kind is not prim.Cast and ir.op_name(e) != ir.KEEP:
-            return None
-        operands: list[Expr] = [self._hosted(operand, facts) for operand in ir.children(e)]
-        if any(x is None for x in operands):
-            return None
-        if kind in ir.DIVISIONS and not (type(e.b) is prim.IntImm and e.b.value > 0):
-            operands[1] = ir.keep(operands[1], 0)  # to be checked, as the host runs it regardless
-        return ir.with_children(e, operands)
+def _checked(division: Expr) -> Expr:
+    """The host divides even where the kernel would not, so a `keep` has the divisor checked."""
+    divisor = division.b
+    is_safe = type(divisor) is prim.IntImm and divisor.value > 0
+    return division if is_safe else type(division)(division.a, ir.keep(divisor, 0))
 
 
 def _is_worth_passing(e: Expr) -> bool:
-    """Whether it is hidden, and computes on a variable."""
+    """Whether `e` is integer arithmetic on a variable, and has a `keep` in it."""
     nodes = list(ir.subexpressions(e))
     kinds = set(map(type, nodes))
+    if not all(ir.is_integer(ir.dtype_of(node)) for node in nodes):
+        return False
     return Var in kinds and not kinds.isdisjoint(ir.BINARY) and ir.KEEP in map(ir.op_name, nodes)

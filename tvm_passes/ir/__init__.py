@@ -1,7 +1,7 @@
 """Small helpers for reading and building TIR nodes."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import tvm
@@ -136,7 +136,7 @@ def cast(dtype: str, e: Expr) -> Expr:
 
 def op_name(e: Expr) -> str | None:
     """The name of the operation that `e` calls. None if it is no call, or calls a function."""
-    return e.op.name if type(e) is Call and type(e.op) is tvm.ir.Op else None
+    return op.name if type(e) is Call and type(op := e.op) is tvm.ir.Op else None
 
 
 def is_choice(e: Expr) -> bool:
@@ -242,6 +242,11 @@ def subexpressions(*roots: Expr) -> Iterator[Expr]:
 
 def variables(*roots: Expr) -> list[Var]:
     return [e for e in subexpressions(*roots) if type(e) is Var]
+
+
+def uses(e: Expr, wanted: Set[Var]) -> bool:
+    """Whether any of these variables occurs in `e`."""
+    return not wanted.isdisjoint(variables(e))
 
 
 def loads(*roots: Expr) -> list[Expr]:

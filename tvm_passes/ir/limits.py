@@ -1,5 +1,6 @@
 """How deep and how large a function the passes take on."""
 
+import gc
 import sys
 import threading
 from collections.abc import Iterator
@@ -39,17 +40,25 @@ def excess(func: tirx.PrimFunc) -> str | None:
 
 
 _lock = threading.Lock()
-_saved_limits: list[int] = []
+_saved: list[tuple[int, bool]] = []  # for each entry, the settings that it found
 
 
 @contextmanager
-def room_to_recurse() -> Iterator[None]:
-    """Raise Python's recursion limit for as long as any thread is inside."""
+def room_to_work() -> Iterator[None]:
+    """Raises Python's recursion limit and pauses its cycle collector, while any thread is inside.
+
+    A pass fills its memos with many small objects, which all live until it ends. The collector
+    would go through them again and again, for up to a quarter of a build's time.
+    """
     with _lock:
-        _saved_limits.append(sys.getrecursionlimit())
-        sys.setrecursionlimit(_saved_limits[0] + _FRAMES)
+        _saved.append((sys.getrecursionlimit(), gc.isenabled()))
+        sys.setrecursionlimit(_saved[0][0] + _FRAMES)
+        gc.disable()
     try:
         yield
     finally:
         with _lock:
-            sys.setrecursionlimit(_saved_limits.pop())
+            limit, collects = _saved.pop()
+            sys.setrecursionlimit(limit)
+            if collects:
+                gc.enable()

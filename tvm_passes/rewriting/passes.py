@@ -85,7 +85,7 @@ def function_pass(
             if not _is_for(func, targets):
                 continue
             try:
-                with limits.room_to_recurse(), record.counting() as counts:
+                with limits.room_to_work(), record.counting() as counts:
                     result = transform(func, Facts.at_entry(func, chosen, target_of(func)))
             except Exception as error:
                 if required:

@@ -11,6 +11,7 @@ from tvm.ir import Var, prim
 from tvm_passes import ir
 from tvm_passes.analysis.facts import Facts
 from tvm_passes.ir import Expr, Stmt
+from tvm_passes.ir.memo import memoised
 from tvm_passes.rewriting import record
 from tvm_passes.rewriting.walk import Mutator
 
@@ -73,34 +74,25 @@ class Rewriter(Mutator):
                 self._rules.setdefault(node, []).append(r)
         self._on_exprs = not all(issubclass(node, tirx.Stmt) for node in self._rules)
         self._leaves = {Var, prim.IntImm, prim.FloatImm} - self._rules.keys()
+        self._has_rules = memoised(self._finds_rules)
         self._nesting = 0
-        # Each entry holds its node, so that no other node can take the handle.
-        self._done: dict[tuple[int, Facts], tuple[Expr, Expr]] = {}
-        self._inert: dict[int, Expr] = {}  # no rule is for any node in these, in any scope
-        self._offers = 0
         self._body: Stmt | None = None
 
+    def _finds_rules(self, e: Expr) -> bool:
+        """Whether some rule is for the kind of `e`, or of a node under it."""
+        return type(e) in self._rules or any(map(self._has_rules, ir.children(e)))
+
     def expr(self, e: Expr, facts: Facts) -> Expr:
-        if type(e) in self._leaves or not self._on_exprs:
+        if type(e) in self._leaves or not (self._on_exprs and self._has_rules(e)):
             return e
-        if (handle := e.__chandle__()) in self._inert:
-            return e
-        if (done := self._done.get((handle, facts))) is not None:
-            self._offers += 1
-            return done[0]
-        offers = self._offers
+        return super().expr(e, facts)
+
+    def visit(self, e: Expr, facts: Facts) -> Expr:
         result = self.inside_expr(e, facts)
         if result is not e and not self._keeps_data and _loses_its_definition(e, result, facts):
             result = self._as_data(e, facts)
-        elif type(result) in self._rules:
-            self._offers += 1
-            if facts.is_pure(result):
-                result = self._apply(result, facts, self.expr)
-        if offers == self._offers:
-            self._inert[handle] = e
-        else:
-            self._done[handle, facts] = result, e
-            self._done[result.__chandle__(), facts] = result, result
+        elif type(result) in self._rules and facts.is_pure(result):
+            result = self._apply(result, facts, self.expr)
         return result
 
     def expressions(self, s: Stmt, exprs: list[Expr], facts: Facts) -> list[Expr]:
@@ -130,8 +122,6 @@ class Rewriter(Mutator):
         return any(var.same_as(other) for other in ir.variables(*users))
 
     def stmt(self, s: Stmt, facts: Facts) -> Stmt:
-        if type(s) is tirx.Bind:
-            self._done.clear()  # an unrolled copy may give the same variable another value
         result = self.inside_stmt(s, facts)
         if type(result) in self._rules and all(map(facts.is_pure, ir.parts(result)[0])):
             return self._apply(result, facts, self.stmt)

@@ -1,5 +1,7 @@
 """A mutator that carries the facts of each scope down a function."""
 
+import functools
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from tvm import s_tir, tirx
@@ -9,21 +11,38 @@ from tvm.ir.transform import PassContext
 from tvm_passes import ir
 from tvm_passes.analysis.facts import Facts
 from tvm_passes.ir import Expr, Stmt
+from tvm_passes.ir.memo import memoised
 
 
 class Mutator:
-    """Override `stmt` or `expr`, and descend with `inside_stmt` or `inside_expr`.
+    """Override `stmt` or `visit`, and descend with `inside_stmt` or `inside_expr`.
 
     A node is rebuilt only if a part changed. Nodes of unknown kinds stay as they are. The arms of
     a Select and the operands of And and Or all run, so they learn nothing from each other.
     """
 
+    learns_from_original = False
+    """Whether facts come from conditions, extents and bindings as they were before the rewrite.
+
+    That suits a mutator whose output is harder to reason about than its input.
+    """
+    context: Hashable = None
+    """Whatever the result of `visit` depends on, other than its arguments."""
+
     def stmt(self, s: Stmt, facts: Facts) -> Stmt:
         return self.inside_stmt(s, facts)
 
-    def expr(self, e: Expr, facts: Facts) -> Expr:
-        """Not memoised: an override that descends must remember shared subtrees itself."""
+    def visit(self, e: Expr, facts: Facts) -> Expr:
+        """The replacement of `e`. Call `expr`, not this, for its operands."""
         return e
+
+    def expr(self, e: Expr, facts: Facts) -> Expr:
+        """`visit`, run once for a node however many parents it has."""
+        return self._visited(e, facts, self.context)
+
+    @functools.cached_property
+    def _visited(self) -> Callable[..., Expr]:
+        return memoised(lambda e, facts, _context: self.visit(e, facts))
 
     def function(self, func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
         body = self.stmt(func.body, facts)
@@ -39,12 +58,13 @@ class Mutator:
             return e
         if kind is prim.Let:
             value = self.expr(old[0], facts)
-            facts.bind(e.var, value)
-            new = [value, self.expr(old[1], facts)]
+            inside = facts.with_binding(e.var, self._source(old[0], value))
+            new = [value, self.expr(old[1], inside)]
         elif len(old) == 3 and ir.op_name(e) == ir.IF_THEN_ELSE:
             condition = self.expr(old[0], facts)
-            then = self.expr(old[1], facts.assuming(condition))
-            new = [condition, then, self.expr(old[2], facts.assuming(condition, False))]
+            test = self._source(old[0], condition)
+            then = self.expr(old[1], facts.assuming(test))
+            new = [condition, then, self.expr(old[2], facts.assuming(test, False))]
         else:
             new = [self.expr(child, facts) for child in old]
         return e if ir.all_same(old, new) else ir.with_children(e, new)
@@ -52,12 +72,13 @@ class Mutator:
     def inside_stmt(self, s: Stmt, facts: Facts) -> Stmt:
         old_exprs, old_stmts = ir.parts(s)
         exprs = self.expressions(s, list(old_exprs), facts)
-        scopes, stmts = self.scopes(s, exprs, facts), []
-        for k, body in enumerate(old_stmts):
-            at = min(k, len(scopes) - 1)
-            stmts.append(self.stmt(body, scopes[at]))
-            if type(body) is tirx.AssertStmt and type(s) is tirx.SeqStmt and _asserts_run():
-                scopes[at] = scopes[at].assuming(body.condition)
+        if type(s) is tirx.SeqStmt:
+            stmts = self._in_order(old_stmts, facts)
+        elif old_stmts:
+            inside = scopes(s, self._source(old_exprs, exprs), facts)
+            stmts = list(map(self.stmt, old_stmts, (inside[0], inside[-1])))
+        else:
+            stmts = []
         if ir.all_same(old_exprs, exprs) and ir.all_same(old_stmts, stmts):
             return s
         return with_parts(s, exprs, stmts)
@@ -66,24 +87,46 @@ class Mutator:
         """Rewrite those directly under `s`."""
         return [self.expr(e, facts) for e in exprs]
 
-    def scopes(self, s: Stmt, exprs: list[Expr], facts: Facts) -> list[Facts]:
-        """Define what `s` defines, and give the facts in its bodies. The last serves the rest."""
-        match s:
-            case tirx.For():
-                launched = s.kind == tirx.ForKind.THREAD_BINDING
-                extent = _launched(exprs[1], facts) if launched else exprs[1]
-                return [facts.in_loop(s.loop_var, exprs[0], extent, data_if=exprs[0])]
-            case tirx.IfThenElse():
-                return [facts.assuming(exprs[0]), facts.assuming(exprs[0], False)]
-            case tirx.Bind():
-                facts.bind(s.var, exprs[0])
-            case tirx.AttrStmt() if s.attr_key in ("thread_extent", "virtual_thread"):
-                return [facts.in_loop(ir.thread_var(s), 0, _launched(exprs[0], facts))]
-            case s_tir.SBlockRealize():
-                facts = facts.assuming(exprs[-1])
-                for axis, value in zip(s.block.iter_vars, exprs, strict=False):
-                    facts = facts.in_loop(axis.var, axis.dom.min, axis.dom.extent, data_if=value)
-        return [facts]
+    def _in_order(self, old: Sequence[Stmt], facts: Facts) -> list[Stmt]:
+        new = []
+        for s in old:
+            new.append(self.stmt(s, facts))
+            is_rebound = type(s) is type(new[-1]) is tirx.Bind
+            facts = after(self._source(s, new[-1]) if is_rebound else s, facts)
+        return new
+
+    def _source(self, old: Any, new: Any) -> Any:
+        return old if self.learns_from_original else new
+
+
+def scopes(s: Stmt, exprs: Sequence[Expr], facts: Facts) -> list[Facts]:
+    """The facts in the body of `s`, or in each arm of an `if`. `exprs` are those under `s`."""
+    match s:
+        case tirx.For():
+            launched = s.kind == tirx.ForKind.THREAD_BINDING
+            extent = _launched(exprs[1], facts) if launched else exprs[1]
+            return [facts.in_loop(s.loop_var, exprs[0], extent, data_if=exprs[0])]
+        case tirx.IfThenElse():
+            return [facts.assuming(exprs[0]), facts.assuming(exprs[0], False)]
+        case tirx.AttrStmt() if s.attr_key in ("thread_extent", "virtual_thread"):
+            return [facts.in_loop(ir.thread_var(s), 0, _launched(exprs[0], facts))]
+        case s_tir.SBlockRealize():
+            facts = facts.assuming(exprs[-1])
+            for axis, value in zip(s.block.iter_vars, exprs, strict=False):
+                facts = facts.in_loop(axis.var, axis.dom.min, axis.dom.extent, data_if=value)
+    return [facts]
+
+
+def after(s: Stmt, facts: Facts) -> Facts:
+    """The facts for the statements that follow `s` in a sequence."""
+    if (kind := type(s)) is tirx.Bind:
+        return facts.with_binding(s.var, s.value)
+    if kind is tirx.AssertStmt and _asserts_run():
+        return facts.assuming(s.condition)
+    if kind is tirx.SeqStmt:
+        for part in ir.parts(s)[1]:
+            facts = after(part, facts)
+    return facts
 
 
 def _asserts_run() -> bool:

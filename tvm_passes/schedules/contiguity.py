@@ -18,7 +18,7 @@ from tvm.ir import Var, prim
 
 from tvm_passes import ir
 from tvm_passes.analysis.facts import Facts
-from tvm_passes.analysis.terms import Atom, Terms
+from tvm_passes.analysis.terms import Terms
 from tvm_passes.ir import Expr
 from tvm_passes.versions.conditions import Condition
 from tvm_passes.versions.host import Host
@@ -101,14 +101,10 @@ class Contiguity:
             if self.facts.is_multiple(size, unit):
                 continue
             never = any(self.facts.is_multiple(size - rest, unit) for rest in range(1, unit))
-            if never or not all(map(_cannot_trap, size.nested_atoms())):
+            if never or not self.host.cannot_trap(size):
                 return False
             if (spelt := self.facts.build(size, "int64")) is None:
                 return False
             self.conditions += (Condition.multiple(spelt, unit),)
             self.facts = self.facts.given_multiple(size, unit)
         return True
-
-
-def _cannot_trap(atom: Atom) -> bool:
-    return atom.kind not in ("div", "mod") or (atom.args[1].constant or 0) > 0

@@ -100,7 +100,7 @@ def loads_of(stores: list[Store]) -> list[Access]:
 
 def replaced(e: Expr, cells: dict[int, Expr], facts: Facts) -> Expr:
     """`e` with each part whose identity is in `cells` read from there, except in addresses."""
-    if (cell := cells.get(facts.algebra.nature.identity(e))) is not None:
+    if (cell := cells.get(facts.identity(e))) is not None:
         return cell
     if type(e) is TensorLoad or not (old := ir.children(e)):
         return e

@@ -192,7 +192,7 @@ class _Planner:
             return ir.const(constant, "int64")
         var = Var(name, "int64")
         self.bindings.append(tirx.Bind(var, ir.call(ir.PINNED, [value], "int64")))
-        self._facts.bind(var, self.bindings[-1].value)
+        self._facts = self._facts.with_binding(var, self.bindings[-1].value)
         return var
 
     def _team(self, lanes: int, turns: int) -> Expr:

@@ -110,7 +110,7 @@ class Staging:
         return Kind.ONCE if contiguity.is_same(offset, *tests) else Kind.EACH
 
     def _key(self, load: Access) -> tuple[Hashable, ...]:
-        identity = self._facts.algebra.nature.identity
+        identity = self._facts.identity
         return identity(load.cell), *((identity(test), truth) for test, truth in load.guards)
 
     def _stage(self, original: Access) -> None:

@@ -52,7 +52,7 @@ def _sweep(
     fixed: int,
 ) -> Sweep:
     """The values of the stores and of the first `fixed` updates may have parts to hoist."""
-    identity = rows.facts.algebra.nature.identity
+    identity = rows.facts.identity
 
     def is_uniform(e: Expr) -> bool:
         is_register = type(e) is TensorLoad and e.source.scope() == "local"
@@ -86,7 +86,7 @@ def sweeps(rows: Rows, states: Sequence[State], contiguity: Contiguity, held: in
     If a thread takes all of its `held` elements at once, what a later sweep needs again stays in
     registers. So a softmax loads each value once, and computes each exponential once.
     """
-    facts, identity = rows.facts, rows.facts.algebra.nature.identity
+    facts, identity = rows.facts, rows.facts.identity
     elements = [[part.element for part in state.reduction.parts] for state in states]
     work = [*elements, [store.value for store in rows.for_each_cell]]
     found = []

@@ -125,7 +125,7 @@ def _staged(axes: Axes) -> list[Expr]:
         streamed = [a for a in loads if axes.runs_along(a, axes.x) and _uses(a.cell, axes.y)]
         whole = across and not streamed and not store.guards
         for e in [store.value] if whole else [a.cell for a in across if not a.guards]:
-            staged[axes.facts.algebra.nature.identity(e)] = e
+            staged[axes.facts.identity(e)] = e
     return list(staged.values())
 
 
@@ -163,9 +163,7 @@ class Transpose:
             tirx.BufferLoad(tile, [self._cell(axes.x % side, axes.y % side, ir.dtype_of(e))])
             for tile, e in zip(tiles, staged, strict=True)
         ]
-        by_identity = {
-            facts.algebra.nature.identity(e): c for e, c in zip(staged, cells, strict=True)
-        }
+        by_identity = {facts.identity(e): c for e, c in zip(staged, cells, strict=True)}
         fills = [Store(cell, (), e) for cell, e in zip(cells, staged, strict=True)]
         empties = [
             dataclasses.replace(store, value=replaced(store.value, by_identity, facts))

@@ -11,6 +11,7 @@ that llvm fuses into a sum, and the indices added to an address.
 
 import functools
 import itertools
+from collections.abc import Hashable
 
 from tvm import s_tir, tirx
 from tvm.ir import Call, TensorLoad, Var, prim
@@ -36,20 +37,26 @@ def hide_data(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
 
 
 class _Hider(Mutator):
+    learns_from_original = True
+
     def __init__(self, func: tirx.PrimFunc, facts: Facts) -> None:
         self.marks = {marks.HIDDEN}
         self._func = func
         self._caches = addresses.GatherCaches(func, facts)
         self._tags = itertools.count(1)
-        # For one statement only: after a store, the same node must not look the same.
-        self._done: dict[tuple[int, Facts, bool], tuple[Expr, Expr]] = {}
+        self._statement = 0  # counts them
         self._lanes = 1  # of the enclosing vectorised loop; 0 if that is not a constant
         self._speculative = False  # whether this code also runs where its value is not wanted
+
+    @property
+    def context(self) -> Hashable:  # type: ignore[override]
+        """A node gets new tags in each statement, since a store may have changed its value."""
+        return self._statement, self._speculative
 
     # Statements
 
     def stmt(self, s: Stmt, facts: Facts) -> Stmt:
-        self._done.clear()
+        self._statement += 1
         if type(s) is tirx.AttrStmt and isinstance(s.node, tirx.CommReducer):
             s = tirx.AttrStmt(self._reducer(s.node, facts), s.attr_key, s.value, s.body)
         if facts.target_kind == "cuda" and hazards.moves_bool_vectors(s):
@@ -60,9 +67,6 @@ class _Hider(Mutator):
         s = self.inside_stmt(s, facts)
         self._lanes = outer
         return s
-
-    def scopes(self, s: Stmt, exprs: list[Expr], facts: Facts) -> list[Facts]:
-        return super().scopes(s, list(ir.parts(s)[0]), facts)  # facts come from what was written
 
     def expressions(self, s: Stmt, exprs: list[Expr], facts: Facts) -> list[Expr]:
         kind = type(s)
@@ -99,18 +103,11 @@ class _Hider(Mutator):
 
     # Values
 
-    def expr(self, e: Expr, facts: Facts) -> Expr:
-        """`e` where no operator is applied to it."""
+    def visit(self, e: Expr, facts: Facts) -> Expr:
+        """`e` as a whole value, such as one that is stored. `_operand` is for an operand."""
         kind = type(e)
         if kind is Var or kind is prim.IntImm:
             return e
-        key = e.__chandle__(), facts, self._speculative
-        if key not in self._done:
-            self._done[key] = self._hidden(e, facts), e
-        return self._done[key][0]
-
-    def _hidden(self, e: Expr, facts: Facts) -> Expr:
-        kind = type(e)
         if kind is TensorLoad and (old := ir.children(e)):
             return _rebuilt(e, old, self._indices(e.source, list(old), facts))
         if kind is prim.Cast and ir.is_float(ir.dtype_of(e.value)) and not facts.is_data(e):
@@ -127,8 +124,8 @@ class _Hider(Mutator):
         if kind is Call:
             return self._call(e, facts)
         if kind is prim.Let and self._is_mask(e.value):
-            facts.bind(e.var, e.value)
-            return prim.Let(e.var, self._operand(e.value, facts), self.expr(e.body, facts))
+            inside = facts.with_binding(e.var, e.value)
+            return prim.Let(e.var, self._operand(e.value, facts), self.expr(e.body, inside))
         if kind in ir.BINARY or kind in (prim.Cast, prim.BitwiseNot, prim.Ramp):
             if facts.is_data(e) or (kind is prim.Cast and self._is_mask(e.value)):
                 return self._operation(e, facts)

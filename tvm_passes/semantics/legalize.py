@@ -15,6 +15,7 @@ from tvm_passes import ir
 from tvm_passes.analysis.facts import Facts
 from tvm_passes.compat import guards
 from tvm_passes.ir import Expr, marks
+from tvm_passes.ir.memo import memoised
 from tvm_passes.semantics import exact
 
 _WRAPPING = (prim.Add, prim.Sub, prim.Mul)
@@ -38,7 +39,6 @@ class _Legalizer:
     def __init__(self, facts: Facts) -> None:
         self._facts, self._llvm = facts, facts.target_kind == "llvm"
         self._wrapping = exact.wrapping_in_llvm if self._llvm else exact.wrapping_in_c
-        self._done: dict[int, tuple[Expr, Expr]] = {}  # holds each node, to keep its handle
 
     def run(self, body: ir.Stmt) -> ir.Stmt:
         visits: list[tuple[Any, Any]] = [(Call, self._call), ((prim.Div, prim.Mod), self._division)]
@@ -51,17 +51,8 @@ class _Legalizer:
                 (prim.Not, self._negation),
                 (prim.Ramp, self._lane_by_lane),
             ]
-        callbacks = [(kinds, self._memoised(visit)) for kinds, visit in visits]
+        callbacks = [(kinds, _callback(visit)) for kinds, visit in visits]
         return tvm_ffi.structural_mutate(body, callbacks)
-
-    def _memoised(self, visit: Callable[[Expr, Mutate], Expr]) -> Callable[[Expr, Mutate], Expr]:
-        def callback(e: Expr, mutator: Mutate) -> Expr:
-            handle = e.__chandle__()
-            if (done := self._done.get(handle)) is None:
-                done = self._done[handle] = visit(e, mutator), e
-            return done[0]
-
-        return callback
 
     def _call(self, e: Expr, mutator: Mutate) -> Expr:
         name = ir.op_name(e)
@@ -164,6 +155,11 @@ class _Legalizer:
         if self._llvm:
             return e
         return ir.with_children(e, [_named(x) if _needs_name(x) else x for x in ir.children(e)])
+
+
+def _callback(visit: Callable[[Expr, Mutate], Expr]) -> Callable[[Expr, Mutate], Expr]:
+    memo = memoised(visit)
+    return lambda e, mutator: memo(e, mutator)  # TVM counts a callback's parameters
 
 
 def _without_bindings(e: Expr) -> Expr | None:

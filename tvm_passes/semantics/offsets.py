@@ -50,7 +50,6 @@ def _large_span(buffer: Expr, facts: Facts) -> Terms | None:
 class _Widener(Mutator):
     def __init__(self) -> None:
         self._fitting: list[Terms] = []  # int32 indices that the enclosing statements compute
-        self._done: dict[tuple[int, Facts], tuple[Expr, Expr]] = {}
 
     def stmt(self, s: Stmt, facts: Facts) -> Stmt:
         outer = len(self._fitting)
@@ -87,14 +86,11 @@ class _Widener(Mutator):
             for axis in match.source.region
         ]
 
-    def expr(self, e: Expr, facts: Facts) -> Expr:
-        key = e.__chandle__(), facts
-        if key not in self._done:
-            new = self.inside_expr(e, facts)
-            if type(e) is TensorLoad and ir.children(e) and self._is_large(e.source, facts):
-                new = ir.with_children(new, _all_widened(new.indices, facts))
-            self._done[key] = new, e
-        return self._done[key][0]
+    def visit(self, e: Expr, facts: Facts) -> Expr:
+        new = self.inside_expr(e, facts)
+        if type(e) is TensorLoad and ir.children(e) and self._is_large(e.source, facts):
+            return ir.with_children(new, _all_widened(new.indices, facts))
+        return new
 
 
 def _all_widened(indices: Sequence[Expr], facts: Facts) -> list[Expr]:

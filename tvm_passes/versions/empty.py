@@ -18,29 +18,17 @@ def _is_positive(extent: Expr) -> Expr:
     return prim.LT(ir.const_like(0, extent), extent)
 
 
-class _Inliner(Mutator):
-    """Writes an extent without the kernel's own bindings, so that the host can compute it."""
-
-    def __init__(self) -> None:
-        self.values: dict[Var, Expr] = {}
-
-    def expr(self, e: Expr, facts: Facts) -> Expr:
-        if type(e) is Var and e in self.values:
-            return self.expr(self.values[e], facts)
-        return self.inside_expr(e, facts)
-
-
 class _Extents(Mutator):
     """Collects the extents that enclose all of a kernel's work, and tests the others in place."""
 
     def __init__(self) -> None:
         self.conditions: list[Expr] = []
-        self._inliner = _Inliner()
+        self._values: dict[Var, Expr] = {}  # of the kernel's own bindings, which the host lacks
         self._encloses_all = True
 
     def stmt(self, s: Stmt, facts: Facts) -> Stmt:
         if type(s) is tirx.Bind:
-            self._inliner.values[s.var] = s.value
+            self._values[s.var] = s.value
         elif type(s) is tirx.SeqStmt:
             self._encloses_all &= sum(type(part) not in _DECLARATIONS for part in s.seq) <= 1
         elif type(s) not in (tirx.AttrStmt, *_DECLARATIONS):
@@ -49,10 +37,14 @@ class _Extents(Mutator):
             return self.inside_stmt(s, facts)
         record.fired("skip_empty_launch")
         if self._encloses_all:
-            self.conditions.append(_is_positive(self._inliner.expr(s.value, facts)))
+            self.conditions.append(_is_positive(self._written_out(s.value)))
             return self.inside_stmt(s, facts)
         s = self.inside_stmt(s, facts)
         return with_parts(s, [s.value], [tirx.IfThenElse(_is_positive(s.value), s.body, None)])
+
+    def _written_out(self, e: Expr) -> Expr:
+        bound = (var for var in ir.variables(e) if var in self._values)
+        return ir.substitute(e, {var: self._written_out(self._values[var]) for var in bound})
 
 
 def skip_if_empty(launch: Stmt, facts: Facts) -> Stmt:

@@ -12,6 +12,7 @@ from tvm_passes.analysis.algebra import NODES
 from tvm_passes.analysis.facts import Facts
 from tvm_passes.analysis.terms import Atom, Monomial, Terms, monomial_order
 from tvm_passes.ir import Expr, Stmt
+from tvm_passes.versions.computable import Computable
 from tvm_passes.versions.conditions import Condition
 
 INT32_MAX, INT64_MAX = 2**31 - 1, 2**63 - 1
@@ -28,7 +29,7 @@ def _int64(value: int) -> Expr:
     return ir.const(value, "int64")
 
 
-class Host:
+class Host(Computable):
     """Builds the host's side of one launch.
 
     All arithmetic is in int64 and runs whether or not the kernel would reach it, so it must never
@@ -37,43 +38,12 @@ class Host:
     """
 
     def __init__(self, facts: Facts) -> None:
-        self.facts = self._unchecked = facts
+        super().__init__(facts)
+        self._unchecked = facts
         self.conditions: list[Condition] = []
         self.bindings: list[Stmt] = []
-        self._level = facts.algebra.level
-        self._fixed: dict[Atom, bool] = {}
         self._values: dict[Terms, tuple[Expr, int]] = {}
         self._arguments: dict[Terms, Expr] = {}
-
-    def operands(self, atom: Atom) -> tuple[Terms, ...]:
-        """Those of an atom. A cast of an int64 index to int32 counts as having one."""
-        e = atom.expr
-        if atom.kind == "opaque" and not atom.data and atom.dtype == "int32":
-            is_narrowing = type(e) is prim.Cast and ir.dtype_of(e.value) == "int64"
-            return (self.facts.terms(e.value),) if is_narrowing else ()
-        return atom.args
-
-    def is_fixed(self, value: Atom | Terms) -> bool:
-        """Whether the host can compute it: it is the same in every thread of the launch."""
-        if isinstance(value, Terms):
-            return all(self.is_fixed(atom) for monomial in value.items for atom in monomial)
-        if value not in self._fixed:
-            if value.kind == "var":
-                fixed = value.level <= self._level and value.dtype != "uint64"
-            else:
-                operands = self.operands(value)
-                fixed = bool(operands) and not value.data and all(map(self.is_fixed, operands))
-            self._fixed[value] = fixed
-        return self._fixed[value]
-
-    def by_varying(self, value: Terms) -> dict[Monomial, Terms]:
-        """Each product of atoms that vary in the launch, and the fixed value that scales it."""
-        strides: dict[Monomial, dict[Monomial, int]] = {}
-        for monomial, c in value.items.items():
-            varying = tuple(a for a in monomial if not self.is_fixed(a))
-            fixed = tuple(a for a in monomial if a not in varying)
-            strides.setdefault(varying, {})[fixed] = c
-        return {varying: Terms(stride) for varying, stride in strides.items()}
 
     def assume(self, value: Terms) -> None:
         """Check that `value` is not negative, and know it from here on."""
@@ -96,7 +66,8 @@ class Host:
         waiting = sorted((v + c for v, c in largest.items()), key=self._estimate, reverse=True)
         while waiting and len(kept) < _MOST_SEPARATE:
             m, implied = waiting.pop(0), (Terms.of(INT32_MAX), *kept[:_CANDIDATES])
-            if not any(self.facts.less_equal(m, limit) for limit in implied):
+            gaps = (limit - m for limit in implied)
+            if not any(self.facts.nonneg(gap) for gap in gaps if self.facts.may_be_nonneg(gap)):
                 kept.append(m)
         for m in (*kept, *self._merged(waiting)):
             self.require(Condition.at_most(self.value(m - m.offset), INT32_MAX - m.offset))
