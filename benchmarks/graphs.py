@@ -20,6 +20,11 @@ def module(function: Callable[..., Any], shapes: Mapping[str, Shape], dtype: str
         ]
         kind = "int64" if name == "token_ids" else dtype
         parameters.append(relax.Var(name, relax.TensorType(dims, kind)))
+    return of_parameters(function, parameters)
+
+
+def of_parameters(function: Callable[..., Any], parameters: list[relax.Var]) -> tvm.IRModule:
+    """A module whose `main` returns `function(*parameters)`."""
     builder = relax.BlockBuilder()
     with builder.function("main", parameters):
         with builder.dataflow():

@@ -5,6 +5,7 @@ import tvm
 from tvm import relax, tirx
 from tvm.relax import op
 
+from benchmarks import graphs
 from tvm_passes.execution import toolchain
 
 ROWS, LENGTH = tirx.Var("rows", "int64"), tirx.Var("length", "int64")
@@ -13,12 +14,7 @@ ROWS, LENGTH = tirx.Var("rows", "int64"), tirx.Var("length", "int64")
 def model(function, *parameters):
     """Each parameter is a shape and a type."""
     inputs = [relax.Var(f"x{k}", relax.TensorType(*pair)) for k, pair in enumerate(parameters)]
-    builder = relax.BlockBuilder()
-    with builder.function("main", inputs):
-        with builder.dataflow():
-            result = builder.emit_output(function(*inputs))
-        builder.emit_func_output(result)
-    return builder.get()
+    return graphs.of_parameters(function, inputs)
 
 
 def unscheduled(mod):

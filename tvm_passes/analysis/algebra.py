@@ -138,7 +138,7 @@ class Algebra:
             return self.terms(e.args[0], at)
         if name == ir.PINNED:
             return self._opaque_atom(e, at, (value := self.terms(e.args[0], at)).interval, value)
-        if kind is prim.Select or name == ir.IF_THEN_ELSE:
+        if ir.is_choice(e):
             arms = [self.terms(arm, at) for arm in ir.children(e)[1:]]
             ends = [end for arm in arms for end in arm.interval]
             return self._opaque_atom(e, at, (min(ends), max(ends)), *arms)

@@ -24,11 +24,6 @@ from tvm_passes.options import Options
 
 Value = Any  # an integer Expr, Terms or an int
 
-_NEGATED = {
-    prim.LT: prim.GE, prim.LE: prim.GT, prim.GT: prim.LE,
-    prim.GE: prim.LT, prim.EQ: prim.NE, prim.NE: prim.EQ,
-}  # fmt: skip
-
 
 class _Function:
     """What all the scopes of one function share. Each part is made when it is first needed."""
@@ -167,12 +162,12 @@ class Facts:
             return [fact for part in parts for fact in self._consequences(part, True)]
         if kind is (prim.And if truth else prim.Or):
             return self._consequences(condition.a, truth) + self._consequences(condition.b, truth)
-        if kind not in _NEGATED or not ir.is_integer(dtype := ir.dtype_of(condition.a)):
+        if kind not in ir.OPPOSITES or not ir.is_integer(dtype := ir.dtype_of(condition.a)):
             return []
         if ir.lanes_of(dtype) != 1:
             return []
         gap = self.terms(condition.b) - self.terms(condition.a)
-        kind = kind if truth else _NEGATED[kind]
+        kind = kind if truth else ir.OPPOSITES[kind]
         if kind is prim.NE:
             return [g - 1 for g in (gap, -gap) if self._prover.nonneg(g)]
         return _meaning(kind, gap)
@@ -296,10 +291,10 @@ class Facts:
             return bool(condition.value)
         if kind is prim.Broadcast:
             return self.decide(condition.value)
-        if kind not in _NEGATED or not ir.is_integer(ir.dtype_of(condition.a)):
+        if kind not in ir.OPPOSITES or not ir.is_integer(ir.dtype_of(condition.a)):
             return None
         gap = self.terms(condition.b) - self.terms(condition.a)
-        for truth, claim in ((True, kind), (False, _NEGATED[kind])):
+        for truth, claim in ((True, kind), (False, ir.OPPOSITES[kind])):
             if claim is prim.NE:
                 if self.positive(gap) or self.positive(-gap):
                     return truth

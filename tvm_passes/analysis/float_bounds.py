@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tvm.ir.prim import Add, Broadcast, Cast, Div, Max, Min, Mul, Select, Sub
+from tvm.ir.prim import Add, Broadcast, Cast, Div, Max, Min, Mul, Sub
 
 from tvm_passes import intrinsics, ir
 from tvm_passes.analysis import constants
@@ -54,7 +54,7 @@ def of(e: Expr, facts: Facts, depth: int = _DEPTH) -> Bounds:
     if kind is Cast:
         whole = constants.element(e.value) in ("bool", *constants.INTEGERS)
         return _converted(Bounds(*facts.bounds(e.value)) if whole else inner(e.value), dtype)
-    if kind is Select or name == ir.IF_THEN_ELSE:
+    if ir.is_choice(e):
         a, b = map(inner, ir.children(e)[1:])
         return Bounds(min(a.low, b.low), max(a.high, b.high), a.nan or b.nan)
     if kind in (Max, Min):  # on every target, NaN in the first operand gives the second

@@ -9,18 +9,12 @@ from tvm_passes import ir
 from tvm_passes.analysis import declared
 from tvm_passes.analysis.facts import Facts
 from tvm_passes.ir import Expr, Stmt
-from tvm_passes.rewriting.walk import with_parts
+from tvm_passes.rewriting.walk import with_bodies
 
 
 def assumed_by(s: Stmt) -> Expr | None:
     is_assumption = type(s) is tirx.Evaluate and ir.op_name(s.value) == "tirx.assume"
     return s.value.args[0] if is_assumption else None
-
-
-def conjuncts(condition: Expr) -> list[Expr]:
-    if type(condition) is tirx.And:
-        return [*conjuncts(condition.a), *conjuncts(condition.b)]
-    return [condition]
 
 
 def is_about_sizes(condition: Expr, func: tirx.PrimFunc, facts: Facts) -> bool:
@@ -36,11 +30,10 @@ def keep_as_hints(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
 
     def visit(s: Stmt, in_branch: bool) -> Stmt:
         if (condition := assumed_by(s)) is not None:
-            parts = () if in_branch else conjuncts(condition)
+            parts = () if in_branch else ir.conjuncts(condition)
             hints.extend(part for part in parts if is_about_sizes(part, func, facts))
             return ir.no_op()
-        exprs, old = ir.parts(s)
-        new = [visit(body, in_branch or type(s) in (tirx.IfThenElse, tirx.While)) for body in old]
-        return s if ir.all_same(old, new) else with_parts(s, list(exprs), new)
+        in_branch |= type(s) in (tirx.IfThenElse, tirx.While)
+        return with_bodies(s, [visit(body, in_branch) for body in ir.parts(s)[1]])
 
     return func.with_body(visit(func.body, False)).with_attr(declared.ASSUMED, hints)

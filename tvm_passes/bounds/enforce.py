@@ -6,11 +6,11 @@ from tvm.ir import StringImm, Var, prim
 from tvm_passes import ir
 from tvm_passes.analysis import declared
 from tvm_passes.analysis.facts import Facts
-from tvm_passes.bounds.assumptions import assumed_by, conjuncts, is_about_sizes
+from tvm_passes.bounds.assumptions import assumed_by, is_about_sizes
 from tvm_passes.ir import Expr, Stmt
 from tvm_passes.ir.text import text_of
 from tvm_passes.rewriting import record
-from tvm_passes.rewriting.walk import with_parts
+from tvm_passes.rewriting.walk import with_bodies
 from tvm_passes.versions.launches import has_host_code
 
 REFUSAL = "outside the declared bound"
@@ -29,16 +29,14 @@ def enforce(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
 
     def visit(s: Stmt) -> Stmt:
         if (condition := assumed_by(s)) is not None:
-            parts = [part for part in conjuncts(condition) if is_about_sizes(part, func, facts)]
+            parts = [part for part in ir.conjuncts(condition) if is_about_sizes(part, func, facts)]
             return ir.seq(checks(parts))
         if type(s) is tirx.For or ir.is_thread_scope(s):
             return s
-        exprs, old = ir.parts(s)
-        new = list(map(visit, old))
-        return s if ir.all_same(old, new) else with_parts(s, list(exprs), new)
+        return with_bodies(s, list(map(visit, ir.parts(s)[1])))
 
     body = _after(checks(declared.range_conditions(func)), visit(func.body))
-    return func if body.same_as(func.body) else func.with_body(body)
+    return ir.with_body(func, body)
 
 
 def _after(first: list[Stmt], body: Stmt) -> Stmt:
@@ -46,8 +44,8 @@ def _after(first: list[Stmt], body: Stmt) -> Stmt:
     if not first:
         return body
     if type(body) is s_tir.SBlockRealize or (type(body) is s_tir.SBlock and body.init is None):
-        exprs, (inner,) = ir.parts(body)
-        return with_parts(body, list(exprs), [_after(first, inner)])
+        (inner,) = ir.parts(body)[1]
+        return with_bodies(body, [_after(first, inner)])
     return ir.seq([*first, body])
 
 

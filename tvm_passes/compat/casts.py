@@ -7,7 +7,6 @@ it is folded before floats are hidden. It aborts on `bool(2)`, so that becomes `
 import math
 from collections.abc import Callable
 
-import tvm_ffi
 from tvm import tirx
 from tvm.ir import prim
 
@@ -28,8 +27,7 @@ _FUNCTIONS: dict[str | None, Callable[[float], float | None]] = {
 
 
 def prepare_casts(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    body = tvm_ffi.structural_map(func.body, (prim.Cast, _folded))
-    return func if body.same_as(func.body) else func.with_body(body)
+    return ir.map_nodes(func, prim.Cast, _folded)
 
 
 def _folded(e: Expr) -> Expr:

@@ -29,14 +29,6 @@ def _reduces(axis: Expr) -> bool:
     return bool(axis.iter_type == tirx.IterVar.CommReduce)
 
 
-def _conjuncts(e: Expr) -> list[Expr]:
-    return [*_conjuncts(e.a), *_conjuncts(e.b)] if type(e) is prim.And else [e]
-
-
-def _uses(e: Expr, variables: set[Var]) -> bool:
-    return not variables.isdisjoint(ir.variables(e))
-
-
 class _Initialiser(Mutator):
     def __init__(self) -> None:
         self._path: list[tuple[Stmt, Facts]] = []  # the statements around this one, outermost first
@@ -54,7 +46,7 @@ class _Initialiser(Mutator):
     def _plan(self, realize: Stmt) -> None:
         axes = list(zip(realize.block.iter_vars, realize.iter_values, strict=True))
         reduced = set(ir.variables(*(value for axis, value in axes if _reduces(axis))))
-        if any(_uses(value, reduced) for axis, value in axes if not _reduces(axis)):
+        if any(ir.uses(value, reduced) for axis, value in axes if not _reduces(axis)):
             return
         around = [s for s, _ in self._path]
         depths = [k for k, s in enumerate(around) if type(s) is tirx.For and s.loop_var in reduced]
@@ -64,7 +56,7 @@ class _Initialiser(Mutator):
         depth, facts = depths[0], self._path[depths[0]][1]
         dropped = {around[k].loop_var for k in depths}
         extents = [axis.dom.extent for axis, _ in axes if _reduces(axis)]
-        doubtful = [n for n in extents if not _uses(n, dropped) and not facts.positive(n)]
+        doubtful = [n for n in extents if not ir.uses(n, dropped) and not facts.positive(n)]
         if not doubtful:
             return
         empty = functools.reduce(prim.Or, (prim.LE(n, ir.const_like(0, n)) for n in doubtful))
@@ -79,17 +71,17 @@ def _init_nest(around: list[Stmt], realize: Stmt, dropped: set[Var], empty: Expr
     spatial = [(axis, value) for axis, value in pairs if not _reduces(axis)]
     axes, name = [axis for axis, _ in spatial], f"{block.name_hint}_empty"
     inner = s_tir.SBlock(axes, [], block.writes, name, block.init)
-    tests = [x for x in _conjuncts(realize.predicate) if not _uses(x, dropped)]
-    tests += [empty] * _uses(empty, bound)
+    tests = [x for x in ir.conjuncts(realize.predicate) if not ir.uses(x, dropped)]
+    tests += [empty] * ir.uses(empty, bound)
     predicate = functools.reduce(prim.And, tests) if tests else ir.const(1, "bool")
     nest: Stmt = s_tir.SBlockRealize([value for _, value in spatial], predicate, inner)
     for s, child in zip(reversed(around), [realize, *reversed(around)], strict=False):
         if type(s) is tirx.For and s.loop_var not in dropped:
             nest = with_parts(s, [s.min, s.extent], [nest])
-        elif type(s) is tirx.IfThenElse and not _uses(s.condition, dropped):
+        elif type(s) is tirx.IfThenElse and not ir.uses(s.condition, dropped):
             test = s.condition if child.same_as(s.then_case) else prim.Not(s.condition)
             nest = tirx.IfThenElse(test, nest, None)
-    nest = nest if _uses(empty, bound) else tirx.IfThenElse(empty, nest, None)
+    nest = nest if ir.uses(empty, bound) else tirx.IfThenElse(empty, nest, None)
     # It may need something else that the reduction loops define, such as a binding or a view.
     needs, had = (set(tirx.analysis.undefined_vars(s)) for s in (nest, around[0]))
     if not needs - set(ir.variables(empty)) <= had:

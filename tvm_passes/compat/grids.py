@@ -16,15 +16,11 @@ from tvm.ir import Var, prim
 from tvm_passes import ir
 from tvm_passes.analysis.facts import Facts
 from tvm_passes.ir import Expr, Stmt
-from tvm_passes.rewriting.walk import with_parts
+from tvm_passes.rewriting.walk import with_bodies
 from tvm_passes.versions import launches
 
 _MOST_BLOCKS = {"blockIdx.x": 2**31 - 1, "blockIdx.y": 65535, "blockIdx.z": 65535}
 _LARGE_BLOCK = 256  # 2**31 blocks of so many elements would cover 512 GiB or more
-
-
-def _tag(s: Stmt) -> str:
-    return str(getattr(s.node, "thread_tag", "")) if ir.is_thread_scope(s) else ""
 
 
 def _may_exceed(extent: Expr, tag: str, facts: Facts) -> bool:
@@ -33,19 +29,20 @@ def _may_exceed(extent: Expr, tag: str, facts: Facts) -> bool:
         by = atom.args[1].constant if atom is not None and atom.kind == "div" else None
         if (by or 0) >= _LARGE_BLOCK:
             return False
-    return facts.bounds(extent)[1] > _MOST_BLOCKS[tag] and not facts.less_equal(
-        extent, _MOST_BLOCKS[tag]
-    )
+    most = _MOST_BLOCKS[tag]
+    return facts.bounds(extent)[1] > most and not facts.less_equal(extent, most)
 
 
 def in_parts(launch: Stmt, facts: Facts) -> Stmt:
-    scopes = [s for s in ir.substatements(launch) if _tag(s)]
-    if any(_tag(s).startswith("cluster") for s in scopes):  # the blocks of a cluster go together
+    scopes = [s for s in ir.substatements(launch) if ir.thread_tag(s)]
+    if any(
+        ir.thread_tag(s).startswith("cluster") for s in scopes
+    ):  # the blocks of a cluster go together
         return launch
     on_host = set(launches.free_variables(launch))
     loops = []
     for tag, most in _MOST_BLOCKS.items():
-        extent = next((s.value for s in scopes if _tag(s) == tag), None)
+        extent = next((s.value for s in scopes if ir.thread_tag(s) == tag), None)
         if extent is None or not on_host.issuperset(ir.variables(extent)):
             continue
         if _may_exceed(extent, tag, facts):
@@ -66,12 +63,10 @@ def in_parts(launch: Stmt, facts: Facts) -> Stmt:
 
 def _moved(s: Stmt, tag: str, first: Var, count: Var) -> Stmt:
     """`s` with `count` blocks along `tag`, numbered from `first`."""
-    if _tag(s) == tag:
+    if ir.thread_tag(s) == tag:
         old = s.node.var
         new, zero = Var(old.name, old.ty), ir.const_like(0, count)
         axis = tirx.IterVar(tvm.ir.Range.from_min_extent(zero, count), new, s.node.iter_type, tag)
         index = prim.Add(new, ir.cast(ir.dtype_of(old), first))
         return tirx.AttrStmt(axis, s.attr_key, count, ir.substitute(s.body, {old: index}))
-    exprs, old_bodies = ir.parts(s)
-    bodies = [_moved(body, tag, first, count) for body in old_bodies]
-    return s if ir.all_same(old_bodies, bodies) else with_parts(s, list(exprs), bodies)
+    return with_bodies(s, [_moved(body, tag, first, count) for body in ir.parts(s)[1]])

@@ -26,8 +26,7 @@ def disguise_guards(func: tirx.PrimFunc) -> tirx.PrimFunc:
             return call
         return tvm_ffi.structural_map(call, (Call, lambda e: _renamed(e, ir.IF_THEN_ELSE, _BRANCH)))
 
-    body = tvm_ffi.structural_map(func.body, (Call, disguised))
-    return func if body.same_as(func.body) else func.with_body(body)
+    return ir.map_nodes(func, Call, disguised)
 
 
 def undisguised(call: Expr) -> Expr:

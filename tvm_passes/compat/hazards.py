@@ -31,7 +31,7 @@ def _is_circular(comparison: Expr) -> bool:
     for near, far in itertools.permutations(ir.children(comparison)):
         remainders = (x for x in ir.subexpressions(far) if type(x) is prim.FloorMod)
         dividends = [x.a for x in remainders if type(x.b) is not prim.IntImm]
-        if dividends and not set(ir.variables(*dividends)).isdisjoint(ir.variables(near)):
+        if dividends and ir.uses(near, set(ir.variables(*dividends))):
             return True
     return False
 

@@ -9,7 +9,7 @@ from tvm import tirx
 from tvm_passes import ir
 from tvm_passes.analysis.facts import Facts
 from tvm_passes.ir import Stmt
-from tvm_passes.rewriting.walk import with_parts
+from tvm_passes.rewriting.walk import with_bodies
 
 
 def complete_branches(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
@@ -27,7 +27,6 @@ def complete_branches(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
         new = [visit(body, inner) for body in old]
         if type(s) is tirx.IfThenElse and len(old) == 1 and beside_work:
             return tirx.IfThenElse(s.condition, new[0], ir.no_op())
-        return s if ir.all_same(old, new) else with_parts(s, list(exprs), new)
+        return with_bodies(s, new)
 
-    body = visit(func.body, False)
-    return func if body.same_as(func.body) else func.with_body(body)
+    return ir.with_body(func, visit(func.body, False))

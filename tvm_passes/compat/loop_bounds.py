@@ -1,6 +1,5 @@
 """Keeps TVM from changing how often a loop runs, or where it starts."""
 
-import tvm_ffi
 from tvm import tirx
 from tvm.ir import prim
 
@@ -18,8 +17,7 @@ def start_at_zero(func: tirx.PrimFunc) -> tirx.PrimFunc:
     As it shifts `for i in range(1, 4)` to start at 0, it leaves the old `i` in the bounds of any
     inner loop that it shifts too, such as `for j in range(i, 4)`.
     """
-    body = tvm_ffi.structural_map(func.body, (tirx.For, _shifted))
-    return func if body.same_as(func.body) else func.with_body(body)
+    return ir.map_nodes(func, tirx.For, _shifted)
 
 
 def _is_canonical(loop: Stmt) -> bool:

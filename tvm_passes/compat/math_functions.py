@@ -9,9 +9,7 @@
 """
 
 import math
-from typing import Any
 
-import tvm_ffi
 from tvm import tirx
 from tvm.ir import Call, prim
 
@@ -48,15 +46,12 @@ def prepare_math(func: tirx.PrimFunc) -> tirx.PrimFunc:
             return ir.call("tirx.fmod", [e.a, e.b], ir.dtype_of(e))
         return prim.Cast(e.ty, _widened("pow", e)) if ir.op_name(e) == "tirx.pow" else e
 
-    body = tvm_ffi.structural_map(func.body, ((prim.Mod, Call), prepared))
-    return func if body.same_as(func.body) else func.with_body(body)
+    return ir.map_nodes(func, (prim.Mod, Call), prepared)
 
 
 def mend_math(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
     """For a kernel or host code, just before LowerIntrin."""
-    visit: Any = (Call, prim.Mod), lambda e: _mended(e, facts)
-    body = tvm_ffi.structural_map(func.body, visit)
-    return func if body.same_as(func.body) else func.with_body(body)
+    return ir.map_nodes(func, (Call, prim.Mod), lambda e: _mended(e, facts))
 
 
 def _widened(name: str, e: Expr) -> Expr:

@@ -14,7 +14,7 @@ from tvm_passes import intrinsics, ir
 from tvm_passes.analysis.constants import FORMATS
 from tvm_passes.ir import Stmt
 from tvm_passes.options import active_options
-from tvm_passes.rewriting.walk import with_parts
+from tvm_passes.rewriting.walk import with_bodies
 
 Legaliser = Callable[[Any, Any], Any]
 _OVERRIDING = 11  # the level of an attribute that replaces TVM's own
@@ -89,10 +89,7 @@ def _without_empty_blocks(s: Stmt) -> Stmt:
         axes = (axis for axis in s.block.iter_vars if axis.iter_type == tirx.IterVar.DataPar)
         if any(ir.is_zero(axis.dom.extent) for axis in axes):
             return ir.no_op()
-    exprs, old = ir.parts(s)
+    old = ir.parts(s)[1]
     new = list(map(_without_empty_blocks, old))
-    if ir.all_same(old, new):
-        return s
-    return (
-        new[0] if type(s) is tirx.For and ir.is_no_op(new[0]) else with_parts(s, list(exprs), new)
-    )
+    is_emptied = type(s) is tirx.For and ir.is_no_op(new[0]) and not ir.all_same(old, new)
+    return new[0] if is_emptied else with_bodies(s, new)

@@ -4,7 +4,6 @@ Given a count with no upper bound, its own arithmetic overflows: it takes `2 << 
 and drops the `min(1024, ...)` from a thread extent. Hiding a loop's extent removes such a bound.
 """
 
-import tvm_ffi
 from tvm import tirx
 from tvm.ir import prim
 
@@ -13,8 +12,7 @@ from tvm_passes.ir import Expr
 
 
 def bound_shift_counts(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    body = tvm_ffi.structural_map(func.body, (prim.LShift, _bounded))
-    return func if body.same_as(func.body) else func.with_body(body)
+    return ir.map_nodes(func, prim.LShift, _bounded)
 
 
 def _bounded(e: Expr) -> Expr:

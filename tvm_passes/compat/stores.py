@@ -1,6 +1,5 @@
 """Repairs vector stores whose values TVM's NarrowDataType leaves narrower than their buffers."""
 
-import tvm_ffi
 from tvm import tirx
 
 from tvm_passes import ir
@@ -8,8 +7,7 @@ from tvm_passes.ir import Stmt
 
 
 def widen_stored_values(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    body = tvm_ffi.structural_map(func.body, (tirx.BufferStore, _widened))
-    return func if body.same_as(func.body) else func.with_body(body)
+    return ir.map_nodes(func, tirx.BufferStore, _widened)
 
 
 def _widened(s: Stmt) -> Stmt:

@@ -36,7 +36,7 @@ def _is_vector_loop(s: Stmt) -> bool:
 def _branches(loop: Stmt) -> int:
     """How many branches depend on the lane."""
     statements = list(ir.substatements(loop.body))
-    nodes = ir.subexpressions(*(e for s in statements for e in ir.parts(s)[0]))
+    nodes = ir.expressions_under(loop.body)
     conditions = [s.condition for s in statements if type(s) is tirx.IfThenElse]
     conditions += [s.predicate for s in statements if type(s) is s_tir.SBlockRealize]
     conditions += [e.args[0] for e in nodes if ir.op_name(e) == ir.IF_THEN_ELSE]
@@ -48,7 +48,7 @@ def _lane_test(loop: Stmt) -> Callable[[Expr], bool]:
     varying = {loop.loop_var}
 
     def varies(e: Expr) -> bool:
-        return not varying.isdisjoint(ir.variables(e))
+        return ir.uses(e, varying)
 
     for s in ir.substatements(loop.body):
         if type(s) is tirx.Bind and varies(s.value):

@@ -24,9 +24,7 @@ def owners_of(func: tirx.PrimFunc) -> dict[Var, Var]:
 
 
 def _is_flat(buffer: Expr) -> bool:
-    offset = buffer.elem_offset
-    starts_at_zero = type(offset) is prim.IntImm and offset.value == 0
-    return starts_at_zero and len(buffer.shape) == 1 and not buffer.strides
+    return ir.is_zero(buffer.elem_offset) and len(buffer.shape) == 1 and not buffer.strides
 
 
 def reach(buffer: Expr) -> Expr:

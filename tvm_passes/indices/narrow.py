@@ -110,7 +110,7 @@ class _Versioner(launches.Finder):
     """Only a kernel's last version keeps a 64-bit twin. The others fall through to it."""
 
     def __init__(self, owners: dict[Var, Var]) -> None:
-        super().__init__(self._with_twin)
+        super().__init__(self._with_fallback)
         self._owners = owners
         self._earlier = 0  # versions of the kernel that we are in
 
@@ -135,7 +135,7 @@ class _Versioner(launches.Finder):
             return s
         return choose([best, Version(others)])
 
-    def _with_twin(self, launch: Stmt, facts: Facts) -> Stmt:
+    def _with_fallback(self, launch: Stmt, facts: Facts) -> Stmt:
         if self._earlier + 2 > MOST_VERSIONS:
             return launch
         if (narrowed := _in_32_bits(Version(launch), self._owners, facts)) is None:

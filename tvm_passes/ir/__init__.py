@@ -22,6 +22,11 @@ PINNED = "tvm_passes.pinned"  # the identity, around an index that the host bind
 DIVISIONS = (prim.FloorDiv, prim.FloorMod, prim.Div, prim.Mod)
 SHIFTS = (prim.LShift, prim.RShift)
 COMPARISONS = (prim.LT, prim.LE, prim.GT, prim.GE, prim.EQ, prim.NE)
+OPPOSITES: dict[Any, Any] = {
+    prim.LT: prim.GE, prim.LE: prim.GT, prim.GT: prim.LE,
+    prim.GE: prim.LT, prim.EQ: prim.NE, prim.NE: prim.EQ,
+}  # fmt: skip
+"""For each comparison of integers, the one that is true when it is false."""
 BINARY = frozenset(
     (prim.Add, prim.Sub, prim.Mul, prim.Min, prim.Max, prim.And, prim.Or, *DIVISIONS, *COMPARISONS)
 ) | {prim.LShift, prim.RShift, prim.BitwiseAnd, prim.BitwiseOr, prim.BitwiseXor}
@@ -215,6 +220,21 @@ def with_children(e: Expr, new: Sequence[Expr]) -> Expr:
     return kind(*new)
 
 
+def rebuilt(e: Expr, old: Iterable[Expr], new: Sequence[Expr]) -> Expr:
+    """`e` with `new` operands in place of the `old`. It is `e` itself if they are the same."""
+    return e if all_same(old, new) else with_children(e, new)
+
+
+def with_body(func: tirx.PrimFunc, body: Stmt) -> tirx.PrimFunc:
+    """`func` with another body. It is `func` itself if the body is the same."""
+    return func if body.same_as(func.body) else func.with_body(body)
+
+
+def map_nodes(func: tirx.PrimFunc, kinds: Any, replace: Callable[[Any], Any]) -> tirx.PrimFunc:
+    """`func` with each node of a kind, or of a tuple of kinds, replaced from the leaves up."""
+    return with_body(func, tvm_ffi.structural_map(func.body, (kinds, replace)))
+
+
 def substitute(node: Any, values: Mapping[Var, Expr]) -> Any:
     """An expression or a statement with some variables replaced by values of their types."""
     return tvm_ffi.structural_map(node, (Var, lambda v: values.get(v, v))) if values else node
@@ -242,6 +262,13 @@ def subexpressions(*roots: Expr) -> Iterator[Expr]:
 
 def variables(*roots: Expr) -> list[Var]:
     return [e for e in subexpressions(*roots) if type(e) is Var]
+
+
+def conjuncts(condition: Expr) -> list[Expr]:
+    """[a, b, c] for `a and b and c`."""
+    if type(condition) is prim.And:
+        return [*conjuncts(condition.a), *conjuncts(condition.b)]
+    return [condition]
 
 
 def uses(e: Expr, wanted: Set[Var]) -> bool:
@@ -345,6 +372,17 @@ def viewed_by(declaration: Stmt) -> Expr:
 def is_thread_scope(s: Stmt) -> bool:
     """Whether `s` binds a block or thread index. The outermost such statement is a launch."""
     return type(s) is tirx.AttrStmt and s.attr_key == "thread_extent"
+
+
+def thread_tag(s: Stmt) -> str:
+    """The index that a loop or a thread scope binds, such as "threadIdx.x". Otherwise empty."""
+    axis = s.thread_binding if type(s) is tirx.For else s.node if is_thread_scope(s) else None
+    return str(getattr(axis, "thread_tag", ""))
+
+
+def defines_thread(s: Stmt) -> bool:
+    """Whether `s` is a thread scope, or the scope of a virtual thread."""
+    return type(s) is tirx.AttrStmt and s.attr_key in ("thread_extent", "virtual_thread")
 
 
 def launched_kernel(s: Stmt) -> str | None:

@@ -27,11 +27,11 @@ from tvm_passes.ir import marks
 from tvm_passes.pipeline.table import Place
 from tvm_passes.rewriting.passes import function_pass
 from tvm_passes.semantics.bounds import pin_bounds
+from tvm_passes.semantics.equal_addresses import unify_fixed_addresses, unify_shared_addresses
 from tvm_passes.semantics.exact_math import make_exact
 from tvm_passes.semantics.hide import hide_data
 from tvm_passes.semantics.legalize import legalize_data
 from tvm_passes.semantics.offsets import widen_offsets
-from tvm_passes.semantics.twins import unify_fixed_addresses, unify_shared_addresses
 from tvm_passes.versions.launches import for_each_launch
 
 _HOSTS = ("llvm", "c", "cuda_host")

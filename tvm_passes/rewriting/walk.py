@@ -45,8 +45,7 @@ class Mutator:
         return memoised(lambda e, facts, _context: self.visit(e, facts))
 
     def function(self, func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
-        body = self.stmt(func.body, facts)
-        return func if body.same_as(func.body) else func.with_body(body)
+        return ir.with_body(func, self.stmt(func.body, facts))
 
     def inside_expr(self, e: Expr, facts: Facts) -> Expr:
         if (kind := type(e)) in ir.BINARY:  # most nodes, so they take the shortest way
@@ -67,7 +66,7 @@ class Mutator:
             new = [condition, then, self.expr(old[2], facts.assuming(test, False))]
         else:
             new = [self.expr(child, facts) for child in old]
-        return e if ir.all_same(old, new) else ir.with_children(e, new)
+        return ir.rebuilt(e, old, new)
 
     def inside_stmt(self, s: Stmt, facts: Facts) -> Stmt:
         old_exprs, old_stmts = ir.parts(s)
@@ -108,7 +107,7 @@ def scopes(s: Stmt, exprs: Sequence[Expr], facts: Facts) -> list[Facts]:
             return [facts.in_loop(s.loop_var, exprs[0], extent, data_if=exprs[0])]
         case tirx.IfThenElse():
             return [facts.assuming(exprs[0]), facts.assuming(exprs[0], False)]
-        case tirx.AttrStmt() if s.attr_key in ("thread_extent", "virtual_thread"):
+        case tirx.AttrStmt() if ir.defines_thread(s):
             return [facts.in_loop(ir.thread_var(s), 0, _launched(exprs[0], facts))]
         case s_tir.SBlockRealize():
             facts = facts.assuming(exprs[-1])
@@ -138,6 +137,12 @@ def _launched(extent: Expr, facts: Facts) -> Any:
     if facts.options.skip_empty_launches:
         return extent
     return prim.Max(extent, ir.const_like(1, extent))
+
+
+def with_bodies(s: Stmt, bodies: list[Stmt]) -> Stmt:
+    """`s` around other statements. It is `s` itself if they are the same."""
+    exprs, old = ir.parts(s)
+    return s if ir.all_same(old, bodies) else with_parts(s, list(exprs), bodies)
 
 
 def with_parts(s: Stmt, exprs: list[Expr], stmts: list[Stmt]) -> Stmt:

@@ -112,7 +112,7 @@ class _Hoister(Mutator):
                 defined.add(s.var)
             elif type(s) in (tirx.AllocBuffer, tirx.DeclBuffer):
                 defined.add(s.buffer)
-            elif type(s) in (tirx.For, s_tir.SBlockRealize) or _binds_threads(s):
+            elif type(s) in (tirx.For, s_tir.SBlockRealize) or ir.defines_thread(s):
                 return []
         written = {self._owner(buffer) for buffer in written_by(loop.body)}
         has_effects = not all(map(facts.is_pure, nodes))  # such as a barrier
@@ -131,13 +131,9 @@ class _Hoister(Mutator):
         for b in divisors:
             if ir.lanes_of(ir.dtype_of(b)) != 1 or any(facts.same(b, other) for other in fixed):
                 continue
-            if defined.isdisjoint(ir.variables(b)) and all(map(movable, ir.subexpressions(b))):
+            if not ir.uses(b, defined) and all(map(movable, ir.subexpressions(b))):
                 fixed.append(b)
         return fixed
-
-
-def _binds_threads(s: Stmt) -> bool:
-    return type(s) is tirx.AttrStmt and s.attr_key in ("thread_extent", "virtual_thread")
 
 
 def _reads_state(call: Expr) -> bool:

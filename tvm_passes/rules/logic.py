@@ -18,7 +18,6 @@ _MEANING: dict[Any, Any] = {
     LT: operator.lt, LE: operator.le, GT: operator.gt,
     GE: operator.ge, EQ: operator.eq, NE: operator.ne,
 }  # fmt: skip
-_OPPOSITE: dict[Any, Any] = {LT: GE, LE: GT, GT: LE, GE: LT, EQ: NE, NE: EQ}
 
 
 def bare(condition: Expr) -> Expr:
@@ -30,9 +29,7 @@ def bare(condition: Expr) -> Expr:
 
 def arms(e: Expr) -> tuple[Expr, Expr, Expr] | None:
     """The condition and the two values of a Select or an if_then_else."""
-    if type(e) is Select:
-        return e.condition, e.true_value, e.false_value
-    return tuple(e.args) if ir.op_name(e) == ir.IF_THEN_ELSE else None
+    return tuple(ir.children(e)) if ir.is_choice(e) else None
 
 
 def _constant(condition: Expr, facts: Facts) -> bool | None:
@@ -110,14 +107,14 @@ def trivial_negation(e: Expr, facts: Facts) -> Expr | None:
 def negated_comparison(e: Expr, facts: Facts) -> Expr | None:
     """not (a < b) -> a >= b,  and likewise for the others;  of floats, only == and !="""
     inner = ir.unkept(e.a)
-    if type(inner) not in _OPPOSITE:
+    if type(inner) not in ir.OPPOSITES:
         return None
     if ir.is_float(ir.dtype_of(inner.a)) and type(inner) is not NE:
         # TVM's llvm back end makes != false for NaN, so `not (a == b)` may be there on purpose.
         deliberate = facts.target_kind == "llvm" or not inner.same_as(e.a)
         if type(inner) is not EQ or deliberate:
             return None
-    return _OPPOSITE[type(inner)](inner.a, inner.b)
+    return ir.OPPOSITES[type(inner)](inner.a, inner.b)
 
 
 @rule(Select, Call, once=True)

@@ -1,8 +1,6 @@
 """Loops that run once or never, and sequences that need not be."""
 
-import tvm_ffi
 from tvm import tirx
-from tvm.ir import Var
 
 from tvm_passes import ir
 from tvm_passes.analysis.facts import Facts
@@ -33,7 +31,7 @@ def unit_loop(s: Stmt, facts: Facts) -> Stmt | None:
     first = ir.cast(ir.dtype_of(var), s.min)
     if facts.reads_memory(first):  # the body may store to what it reads
         return ir.seq([tirx.Bind(var, first), s.body])
-    return tvm_ffi.structural_map(s.body, (Var, lambda v: first if v.same_as(var) else v))
+    return ir.substitute(s.body, {var: first})
 
 
 @rule(tirx.For, once=True)

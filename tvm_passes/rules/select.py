@@ -5,6 +5,7 @@ operand is NaN, and a fixed one of its arms when +0 meets -0.
 """
 
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from tvm.ir import Call
@@ -28,7 +29,11 @@ _KINDS = {intrinsic.name: kind for (kind, _), intrinsic in _INTRINSICS.items()}
 
 
 class _Choice(NamedTuple):
-    """`then` if it is beyond `otherwise` in the direction of `kind`, or equal and not `strict`."""
+    """A select between the two values that its condition compares.
+
+    For `kind` Min it is `then < otherwise ? then : otherwise`, and for Max it has `>`. If it is
+    not `strict`, it has `<=` or `>=`.
+    """
 
     kind: Any
     then: Expr
@@ -36,26 +41,44 @@ class _Choice(NamedTuple):
     strict: bool
 
 
-def _choices(condition: Expr) -> list[_Choice]:
-    """The two selects between its own operands that a comparison makes."""
-    c = logic.bare(condition)
-    if type(c) not in (LT, LE, GT, GE):
-        return []
-    small, large = (c.a, c.b) if type(c) in (LT, LE) else (c.b, c.a)
-    strict = type(c) in (LT, GT)
-    choices = [_Choice(Min, small, large, strict), _Choice(Max, large, small, strict)]
-    dtype = ir.dtype_of(small)
-    if ir.is_integer(dtype) and type(small) is not type(large):
-        # TVM's simplifier writes x <= 5 as x < 6, and leaves the 5 in the arm.
-        step, (lowest, highest) = 1 if strict else -1, ir.range_of(dtype)
-        if type(large) is IntImm and lowest <= large.value - step <= highest:
-            large = ir.const(large.value - step, dtype)
-        elif type(small) is IntImm and lowest <= small.value + step <= highest:
-            small = ir.const(small.value + step, dtype)
-        else:
-            return choices
-        choices += [_Choice(Min, small, large, not strict), _Choice(Max, large, small, not strict)]
-    return choices
+def _orderings(condition: Expr) -> Iterator[tuple[Expr, Expr, bool]]:
+    """Each way to write a condition as `small < large` (strict) or as `small <= large`."""
+    match logic.bare(condition):
+        case LT(a=small, b=large) | GT(a=large, b=small):
+            strict = True
+        case LE(a=small, b=large) | GE(a=large, b=small):
+            strict = False
+        case _:
+            return
+    yield small, large, strict
+    # TVM's simplifier writes `x <= 5 ? x : 5` as `x < 6 ? x : 5`.
+    dtype, step = ir.dtype_of(small), 1 if strict else -1
+    if not ir.is_integer(dtype):
+        return
+    lowest, highest = ir.range_of(dtype)
+    match small, large:
+        case IntImm(), IntImm():
+            return
+        case _, IntImm(value=c) if lowest <= c - step <= highest:
+            yield small, ir.const(c - step, dtype), not strict
+        case IntImm(value=c), _ if lowest <= c + step <= highest:
+            yield ir.const(c + step, dtype), large, not strict
+
+
+def _limited(e: Expr, facts: Facts) -> Iterator[tuple[Expr, Expr, Expr, _Choice]]:
+    """Each (x, limit, arm, choice) for which `e` is `x <= limit ? arm : limit` or its like.
+
+    `choice` is the select that `e` would be with x in the place of `arm`.
+    """
+    if (parts := logic.arms(e)) is None:
+        return
+    condition, then, otherwise = parts
+    for small, large, strict in _orderings(condition):
+        for choice in (_Choice(Min, small, large, strict), _Choice(Max, large, small, strict)):
+            if _same(choice.otherwise, otherwise, facts):
+                yield choice.then, choice.otherwise, then, choice
+            if _same(choice.then, then, facts):
+                yield choice.otherwise, choice.then, otherwise, choice
 
 
 def _extremum(choice: _Choice, facts: Facts) -> Expr | None:
@@ -102,11 +125,8 @@ def _cuda_extremum(choice: _Choice, facts: Facts) -> Expr | None:
 @rule(Select, Call)
 def select_is_extremum(e: Expr, facts: Facts) -> Expr | None:
     """a <= b ? b : a -> max(a, b),  a <= b ? a : b -> min(a, b),  and likewise for <, > and >="""
-    if (parts := logic.arms(e)) is None:
-        return None
-    condition, then, otherwise = parts
-    for choice in _choices(condition):
-        if _same(choice.then, then, facts) and _same(choice.otherwise, otherwise, facts):
+    for x, _, arm, choice in _limited(e, facts):
+        if _same(x, arm, facts):
             return _extremum(choice, facts)
     return None
 
@@ -120,8 +140,8 @@ def _same(a: Expr, b: Expr, facts: Facts) -> bool:
     return repr(value) == repr(constants.value_of(b, facts))  # which tells -0 from +0
 
 
-def _passes(limit: Expr, kind: Any, bound: Expr, facts: Facts) -> bool:
-    """Whether `kind(limit, bound)` is `limit`."""
+def _wins(limit: Expr, kind: Any, bound: Expr, facts: Facts) -> bool:
+    """Whether `kind(limit, bound)` is `limit`, where `kind` is Min or Max."""
     small, large = (limit, bound) if kind is Min else (bound, limit)
     if ir.is_integer(ir.dtype_of(limit)):
         return facts.less_equal(small, large)
@@ -135,36 +155,31 @@ def _cannot_fail(e: Expr, facts: Facts) -> bool:
     return not facts.reads_memory(e) and all(constants.value_of(x.b, facts) for x in divisions)
 
 
+def _other_operand(e: Expr, kind: Any, x: Expr, facts: Facts) -> Expr | None:
+    """y, if `e` is `kind(x, y)` or `kind(y, x)`, as a node or as one of our intrinsics."""
+    if _KINDS.get(ir.op_name(e) or "", type(e)) is not kind:
+        return None
+    a, b = ir.children(e)
+    return b if facts.same(a, x) else a if facts.same(b, x) else None
+
+
 @rule(Select, Call)
 def select_is_clamp(e: Expr, facts: Facts) -> Expr | None:
     """lo <= hi:  x <= hi ? max(x, lo) : hi -> min(max(x, lo), hi),  and its mirror images"""
-    if (parts := logic.arms(e)) is None:
-        return None
-    condition, then, otherwise = parts
-    for choice in _choices(condition):
-        for arm, x, other_arm, limit in (
-            (then, choice.then, otherwise, choice.otherwise),
-            (otherwise, choice.otherwise, then, choice.then),
-        ):
-            inner = ir.unkept(arm)
-            kind = _KINDS.get(ir.op_name(inner) or "", type(inner))
-            if kind is not (Min if choice.kind is Max else Max) or not _same(
-                limit, other_arm, facts
-            ):
-                continue
-            operands = list(ir.children(inner))
-            at = next((k for k in (0, 1) if facts.same(operands[k], x)), None)
-            if at is None or not _passes(limit, kind, bound := operands[1 - at], facts):
-                continue
-            if type(e) is not Select and not _cannot_fail(bound, facts):
-                continue
-            if ir.is_integer(ir.dtype_of(e)):
-                low, high = (bound, limit) if kind is Max else (limit, bound)
-                return Min(Max(x, low), high)
-            # `inner` leaves the limit as it is, so it can be applied to both arms.
-            if (first := _extremum(choice, facts)) is not None:
-                operands[at] = first
-                return ir.with_children(inner, operands)
+    for x, limit, arm, choice in _limited(e, facts):
+        inner, kind = ir.unkept(arm), Min if choice.kind is Max else Max
+        bound = _other_operand(inner, kind, x, facts)
+        if bound is None or not _wins(limit, kind, bound, facts):
+            continue
+        if type(e) is not Select and not _cannot_fail(bound, facts):  # it leaves its branch
+            continue
+        if ir.is_integer(ir.dtype_of(e)):
+            lo, hi = (bound, limit) if kind is Max else (limit, bound)
+            return Min(Max(x, lo), hi)
+        # For floats the order decides what NaN gives. This one is max(x <= hi ? x : hi, lo).
+        if (limited := _extremum(choice, facts)) is not None:
+            is_first = facts.same(ir.children(inner)[0], x)
+            return ir.with_children(inner, [limited, bound] if is_first else [bound, limited])
     return None
 
 
@@ -172,7 +187,7 @@ def select_is_clamp(e: Expr, facts: Facts) -> Expr | None:
 def decided_extremum(e: Expr, facts: Facts) -> Expr | None:
     """a <= b:  min(a, b) -> a,  max(a, b) -> b"""
     for one, other in ((e.a, e.b), (e.b, e.a)):
-        if _passes(one, type(e), other, facts):
+        if _wins(one, type(e), other, facts):
             return one
     return None
 

@@ -209,7 +209,7 @@ def _squares(first: Reduction, later: Reduction, column: Var, facts: Facts) -> R
         return None
     if not facts.same(term.a, term.b):
         return None
-    if first.feeds(term.a.a) or column in set(ir.variables(term.a.b)):
+    if first.feeds(term.a.a) or ir.uses(term.a.b, {column}):
         return None
     ((register, _),), dtype = later.results, ir.dtype_of(later.parts[0].left)
     if not ir.is_float(ir.dtype_of(term)) or ir.bytes_of(ir.dtype_of(term)) > ir.bytes_of(dtype):

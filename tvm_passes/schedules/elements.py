@@ -105,12 +105,17 @@ def replaced(e: Expr, cells: dict[int, Expr], facts: Facts) -> Expr:
     if type(e) is TensorLoad or not (old := ir.children(e)):
         return e
     new = [replaced(child, cells, facts) for child in old]
-    return e if ir.all_same(old, new) else ir.with_children(e, new)
+    return ir.rebuilt(e, old, new)
 
 
 def registers(name: str, count: int, dtype: str) -> Var:
     """A thread's own array, aligned for the widest access."""
     return tirx.decl_buffer((count,), dtype, name, scope="local", data_alignment=WIDEST)
+
+
+def register(name: str, dtype: str) -> Expr:
+    """The one cell of a new array of the thread's own."""
+    return tirx.BufferLoad(registers(name, 1, dtype), [ir.const(0, "int64")])
 
 
 def stores_in(body: Stmt) -> list[Store] | None:

@@ -39,13 +39,13 @@ class _Recogniser(Mutator):
     def stmt(self, s: Stmt, facts: Facts) -> Stmt:
         if ir.is_thread_scope(s):
             return s
-        if not _tag(s):
+        if not ir.thread_tag(s):
             new = self.inside_stmt(s, facts)
             return _without_unused_tiles(new) if type(s) is s_tir.SBlock and new is not s else new
         found = _fused(s, facts) or _transposed(s, facts)
         if found is None or not self._suits(found, facts):
             return s
-        along_x = [x.extent.value for x in _nest(s)[0] if _tag(x) == "threadIdx.x"]
+        along_x = [x.extent.value for x in _nest(s)[0] if ir.thread_tag(x) == "threadIdx.x"]
         threads = ir.const(along_x[0] if along_x else pointwise.THREADS, "int32")
         body = tirx.AttrStmt(ir.const(0, "int32"), ELEMENTS, threads, found.body)
         return thread_loop(found.index, "blockIdx.x", found.count, body)
@@ -72,12 +72,6 @@ def _without_unused_tiles(block: Stmt) -> Stmt:
     )  # fmt: skip
 
 
-def _tag(s: Stmt) -> str:
-    """The block or thread index that a loop binds, or ""."""
-    is_bound = type(s) is tirx.For and s.thread_binding is not None
-    return str(s.thread_binding.thread_tag) if is_bound else ""
-
-
 def _nest(s: Stmt) -> tuple[list[Stmt], Stmt]:
     """The loops from 0 that each hold only the next, and the body of the last."""
     loops = []
@@ -90,7 +84,7 @@ def _nest(s: Stmt) -> tuple[list[Stmt], Stmt]:
 def _fused(kernel: Stmt, facts: Facts) -> Elements | None:
     """From DLight's Fallback or DefaultGPUSchedule, which may stride over the grid in a loop."""
     loops, body = _nest(kernel)
-    tags = list(map(_tag, loops))
+    tags = list(map(ir.thread_tag, loops))
     strides_over_grid = tags == ["blockIdx.x", "threadIdx.x", ""]
     if strides_over_grid and loops[-1].kind == tirx.ForKind.SERIAL:
         loops = [loops[-1], *loops[:-1]]
@@ -159,12 +153,15 @@ def _limit(stores: list[Store], index: Var, loops: list[Stmt], facts: Facts) -> 
 def _transposed(kernel: Stmt, facts: Facts) -> Elements | None:
     """From DLight's Transpose: 8 x 16 threads fill a padded tile, and then write it out."""
     outer, body = _nest(kernel)
-    if list(map(_tag, outer)) != ["blockIdx.y", "blockIdx.x"] or type(body) is not tirx.SeqStmt:
+    if (
+        list(map(ir.thread_tag, outer)) != ["blockIdx.y", "blockIdx.x"]
+        or type(body) is not tirx.SeqStmt
+    ):
         return None
     if len(body.seq) != 2:
         return None
     (_, fill), (inner, write) = map(_nest, body.seq)
-    threads = [(_tag(loop), facts.terms(loop.extent)) for loop in inner[:2]]
+    threads = [(ir.thread_tag(loop), facts.terms(loop.extent)) for loop in inner[:2]]
     if threads != [("threadIdx.y", 8), ("threadIdx.x", 16)]:
         return None
     if not all(map(_is_matrix_store, (fill, write))):

@@ -22,7 +22,7 @@ from tvm_passes.rewriting.rewrite import Rewriter
 from tvm_passes.rules import divmod
 from tvm_passes.schedules import combiners
 from tvm_passes.schedules.combiners import Reduction, Update
-from tvm_passes.schedules.elements import Store, is_plain, registers, stores_in
+from tvm_passes.schedules.elements import Store, is_plain, register, stores_in
 from tvm_passes.versions.host import Host
 
 MOST_LOADS = 400  # that inlining may visit: an intermediate is written out at each use
@@ -168,7 +168,7 @@ class _Reader:
         if type(e) is not TensorLoad:
             old = ir.children(e)
             new = [self.inlined(child, facts) for child in old]
-            return e if ir.all_same(old, new) else ir.with_children(e, new)
+            return ir.rebuilt(e, old, new)
         self._visited += 1
         _need(self._visited <= MOST_LOADS)
         buffer = e.source
@@ -192,8 +192,7 @@ class _Reader:
         starts = {start.buffer: start.value for start in block.starts}
         _need(set(starts) == {store.buffer for store in block.stores})
         for store in block.stores:
-            held = registers(store.buffer.name, 1, ir.dtype_of(store.cell))
-            self.results[store.buffer] = tirx.BufferLoad(held, [ir.const(0, "int64")])
+            self.results[store.buffer] = register(store.buffer.name, ir.dtype_of(store.cell))
         updates = [
             Update(
                 self.results[store.buffer],

@@ -9,7 +9,7 @@ from tvm.ir import TensorLoad, Var, prim
 from tvm_passes import ir
 from tvm_passes.ir import Expr, Stmt
 from tvm_passes.schedules.contiguity import Contiguity
-from tvm_passes.schedules.elements import Store, operands, registers, replaced
+from tvm_passes.schedules.elements import Store, operands, register, registers, replaced
 from tvm_passes.schedules.reductions import Rows
 from tvm_passes.schedules.staging import Staging
 from tvm_passes.schedules.teams import State, assign, when
@@ -40,10 +40,6 @@ def _unconditional(roots: Sequence[Expr], wanted: Callable[[Expr], bool]) -> Ite
             stack += reversed([x for x, guards in operands(e, ()) if not guards])
 
 
-def _varies(e: Expr, rows: Rows) -> bool:
-    return not {rows.column, REGISTER}.isdisjoint(ir.variables(e))
-
-
 def _sweep(
     rows: Rows,
     contiguity: Contiguity,
@@ -59,17 +55,13 @@ def _sweep(
         return (
             bool(ir.children(e))
             and not is_register
-            and not _varies(e, rows)
+            and not ir.uses(e, {rows.column, REGISTER})
             and rows.facts.is_data(e)
         )
 
     values = [*(store.value for store in stores), *(value for _, value in updates[:fixed])]
     uniform = {identity(e): e for e in _unconditional(values, is_uniform)}
-    zero = [ir.const(0, "int64")]
-    cells = {
-        k: tirx.BufferLoad(registers("uniform", 1, ir.dtype_of(e)), zero)
-        for k, e in uniform.items()
-    }
+    cells = {key: register("uniform", ir.dtype_of(e)) for key, e in uniform.items()}
     before = assign([(cells[key], e) for key, e in uniform.items()])
     stores = [dataclasses.replace(s, value=replaced(s.value, cells, rows.facts)) for s in stores]
     steps = [Store(cell, (), replaced(value, cells, rows.facts)) for cell, value in updates]
@@ -95,7 +87,7 @@ def sweeps(rows: Rows, states: Sequence[State], contiguity: Contiguity, held: in
 
         def is_needed_again(e: Expr, later: set[int] = later) -> bool:
             is_kept = type(e) is TensorLoad and e.source.scope() == "local"
-            loads = any(_varies(x, rows) for x in ir.loads(e))
+            loads = any(ir.uses(x, {rows.column, REGISTER}) for x in ir.loads(e))
             return identity(e) in later and loads and not is_kept
 
         again = (

@@ -10,7 +10,7 @@ from tvm_passes import ir
 from tvm_passes.ir import Expr, Stmt
 from tvm_passes.schedules import threads
 from tvm_passes.schedules.combiners import Reduction
-from tvm_passes.schedules.elements import registers
+from tvm_passes.schedules.elements import register
 
 THREADS, WARP = 256, 32
 
@@ -21,7 +21,7 @@ class State:
     def __init__(self, reduction: Reduction) -> None:
         self.reduction = reduction
         self.cells, self._incoming, self._merged = (
-            [_register(name, ir.dtype_of(part.left)) for part in reduction.parts]
+            [register(name, ir.dtype_of(part.left)) for part in reduction.parts]
             for name in ("state", "incoming", "merged")
         )
 
@@ -41,10 +41,6 @@ class State:
     def finish(self) -> Stmt:
         final = {p.left: cell for p, cell in zip(self.reduction.parts, self.cells, strict=True)}
         return assign([(cell, ir.substitute(e, final)) for cell, e in self.reduction.results])
-
-
-def _register(name: str, dtype: str) -> Expr:
-    return tirx.BufferLoad(registers(name, 1, dtype), [ir.const(0, "int64")])
 
 
 def assign(pairs: Sequence[tuple[Expr, Expr]]) -> Stmt:

@@ -121,16 +121,12 @@ def _staged(axes: Axes) -> list[Expr]:
     staged: dict[int, Expr] = {}
     for store in axes.stores:
         loads = loads_of([store])
-        across = [a for a in loads if axes.runs_along(a, axes.y) and _uses(a.cell, axes.x)]
-        streamed = [a for a in loads if axes.runs_along(a, axes.x) and _uses(a.cell, axes.y)]
+        across = [a for a in loads if axes.runs_along(a, axes.y) and ir.uses(a.cell, {axes.x})]
+        streamed = [a for a in loads if axes.runs_along(a, axes.x) and ir.uses(a.cell, {axes.y})]
         whole = across and not streamed and not store.guards
         for e in [store.value] if whole else [a.cell for a in across if not a.guards]:
             staged[axes.facts.identity(e)] = e
     return list(staged.values())
-
-
-def _uses(e: Expr, var: Var) -> bool:
-    return any(var.same_as(other) for other in ir.variables(e))
 
 
 @dataclasses.dataclass(frozen=True)

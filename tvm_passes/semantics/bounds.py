@@ -61,7 +61,7 @@ class _Pinner(Mutator):
 
     def _loop(self, s: Stmt, facts: Facts) -> Stmt:
         # TVM simplifies the extent of a loop that it shifts to start at 0, before data is hidden.
-        shifted = type(s.min) is not prim.IntImm or s.min.value != 0
+        shifted = not ir.is_zero(s.min)
         bindings: list[Stmt] = []
         bounds = []
         for name, bound, simplified in (("first", s.min, False), ("extent", s.extent, shifted)):

@@ -4,9 +4,6 @@ TVM compiles every kernel with that flag, also when it loads an exported library
 So the choice must be in the source: each operation becomes a helper with its own instruction.
 """
 
-from typing import Any
-
-import tvm_ffi
 from tvm import tirx
 from tvm.ir import Call, prim
 
@@ -24,9 +21,7 @@ _ARITHMETIC = {
 
 def make_exact(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
     """For a kernel, just before LowerIntrin."""
-    visit: Any = (Call, prim.Cast, *_ARITHMETIC, *ir.COMPARISONS), _exact
-    body = tvm_ffi.structural_map(func.body, visit)
-    return func if body.same_as(func.body) else func.with_body(body)
+    return ir.map_nodes(func, (Call, prim.Cast, *_ARITHMETIC, *ir.COMPARISONS), _exact)
 
 
 def _number(value: float, like: Expr) -> Expr:

@@ -109,7 +109,7 @@ class _Hider(Mutator):
         if kind is Var or kind is prim.IntImm:
             return e
         if kind is TensorLoad and (old := ir.children(e)):
-            return _rebuilt(e, old, self._indices(e.source, list(old), facts))
+            return ir.rebuilt(e, old, self._indices(e.source, list(old), facts))
         if kind is prim.Cast and ir.is_float(ir.dtype_of(e.value)) and not facts.is_data(e):
             return e  # a size, which must stay as the shape has it
         if kind is prim.FloatImm:
@@ -120,7 +120,7 @@ class _Hider(Mutator):
             return self._logic(e, facts)
         if kind is prim.Select:
             arms = [self._maybe_unused(arm, facts) for arm in (e.true_value, e.false_value)]
-            return _rebuilt(e, ir.children(e), [self._condition(e.condition, facts), *arms])
+            return ir.rebuilt(e, ir.children(e), [self._condition(e.condition, facts), *arms])
         if kind is Call:
             return self._call(e, facts)
         if kind is prim.Let and self._is_mask(e.value):
@@ -159,9 +159,9 @@ class _Hider(Mutator):
             arms = [
                 self.expr(old[2 - truth], facts.assuming(old[0], truth)) for truth in (True, False)
             ]
-            return _rebuilt(e, old, [self._condition(old[0], facts), *arms])
+            return ir.rebuilt(e, old, [self._condition(old[0], facts), *arms])
         if name is not None and name.startswith("tvm_passes."):  # their lowering reads constants
-            return _rebuilt(e, old, [a if _is_constant(a) else self.expr(a, facts) for a in old])
+            return ir.rebuilt(e, old, [a if _is_constant(a) else self.expr(a, facts) for a in old])
         result = self.inside_expr(e, facts)
         return _in_bf16_steps(result) if facts.is_pure(e) else result
 
@@ -171,7 +171,7 @@ class _Hider(Mutator):
         outer, self._speculative = self._speculative, True  # llvm does not short-circuit
         new += [self._condition(operand, facts) for operand in rest]
         self._speculative = outer
-        return _rebuilt(e, old, new)
+        return ir.rebuilt(e, old, new)
 
     def _maybe_unused(self, e: Expr, facts: Facts) -> Expr:
         outer, self._speculative = self._speculative, True
@@ -184,7 +184,7 @@ class _Hider(Mutator):
         if ir.op_name(e) == ir.PREFER:  # a version's guard, which tests only sizes and pointers
             return e
         if ir.op_name(e) in _HINTS:
-            return _rebuilt(e, ir.children(e), [self._condition(e.args[0], facts)])
+            return ir.rebuilt(e, ir.children(e), [self._condition(e.args[0], facts)])
         if type(e) in _LOGIC or not facts.is_data(e):
             return self.expr(e, facts)
         return e if self._tests_a_flag(e) else self._operand(e, facts)
@@ -228,16 +228,16 @@ class _Hider(Mutator):
         fuses = type(e) is prim.Add and not ir.dtype_of(e).startswith("bfloat16")
         for operand in (old := ir.children(e)):
             load = operand.value if type(operand) is prim.Cast else operand
-            if type(load) is TensorLoad and self._has_no_twin(load.source, bare):
+            if type(load) is TensorLoad and self._cannot_cancel(load.source, bare):
                 bare.add(load.source)
                 new.append(self.expr(operand, facts))
             elif fuses and type(operand) is prim.Mul:
                 new.append(self._float_operation(operand, facts, bare))
             else:
                 new.append(self._operand(operand, facts))
-        return _rebuilt(e, old, new)
+        return ir.rebuilt(e, old, new)
 
-    def _has_no_twin(self, buffer: Var, bare: set[Var]) -> bool:
+    def _cannot_cancel(self, buffer: Var, bare: set[Var]) -> bool:
         """TVM replaces a view with the buffer behind it, where its load may find a twin."""
         return buffer not in bare and not self._memory.is_view(buffer)
 
@@ -317,7 +317,7 @@ class _Hider(Mutator):
 
     def _inside_address(self, e: Expr, facts: Facts) -> Expr:
         old = ir.children(e)
-        return _rebuilt(e, old, [self._address(part, facts) for part in old])
+        return ir.rebuilt(e, old, [self._address(part, facts) for part in old])
 
     def _addend(self, e: Expr, facts: Facts) -> Expr:
         return e if self._is_harmless(e, facts) else self._operand(e, facts)
@@ -351,10 +351,6 @@ class _Hider(Mutator):
     @functools.cached_property
     def _written(self) -> set[Var]:
         return written_by(self._func.body)
-
-
-def _rebuilt(e: Expr, old: Expr, new: list[Expr]) -> Expr:
-    return e if ir.all_same(old, new) else ir.with_children(e, new)
 
 
 def _is_small_count(shift: Expr, facts: Facts) -> bool:

@@ -31,8 +31,7 @@ def legalize_data(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
         return func  # the host code of a target that builds as stock
     if facts.target_kind == "cuda" and marks.ALIASED in func.attrs:
         func = func.with_attr("tirx.noalias", False)
-    body = _Legalizer(facts).run(func.body)
-    return func if body.same_as(func.body) else func.with_body(body)
+    return ir.with_body(func, _Legalizer(facts).run(func.body))
 
 
 class _Legalizer:

@@ -17,7 +17,7 @@ from tvm.ir import Var
 from tvm_passes import ir
 from tvm_passes.analysis.facts import Facts
 from tvm_passes.ir import Expr, Stmt
-from tvm_passes.rewriting.walk import with_parts
+from tvm_passes.rewriting.walk import with_bodies
 from tvm_passes.versions.conditions import Condition
 
 MOST_VERSIONS = 5  # of one kernel, its 64-bit one included
@@ -116,10 +116,7 @@ def without_first(s: Stmt, facts: Facts) -> Stmt:
     """`s` without its first version, which may come after bindings or under a further test."""
     if first_version(s, facts) is not None:
         return s.else_case
-    exprs, bodies = ir.parts(s)
-    return (
-        with_parts(s, list(exprs), [without_first(body, facts) for body in bodies]) if bodies else s
-    )
+    return with_bodies(s, [without_first(body, facts) for body in ir.parts(s)[1]])
 
 
 def _without_bindings(s: Stmt) -> Stmt:

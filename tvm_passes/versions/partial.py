@@ -4,8 +4,6 @@ TVM lifts every thread loop to the top of its kernel. After that, an empty one w
 enclose all of the kernel's work, and the whole launch would be skipped.
 """
 
-from typing import Any
-
 from tvm import s_tir, tirx
 from tvm.ir import prim
 
@@ -15,15 +13,9 @@ from tvm_passes.ir import Expr, Stmt
 from tvm_passes.rewriting.walk import Mutator, with_parts
 
 
-def _tag(s: Stmt) -> str | None:
-    """The block or thread index that a statement binds."""
-    axis: Any = None
-    if type(s) is tirx.For and s.kind == tirx.ForKind.THREAD_BINDING:
-        axis = s.thread_binding
-    elif ir.is_thread_scope(s):
-        axis = s.node
-    tag = str(getattr(axis, "thread_tag", ""))
-    return tag if tag.startswith(("blockIdx", "threadIdx")) else None
+def _runs_on_the_grid(s: Stmt) -> bool:
+    """Whether `s` binds a block or thread index. A virtual thread is neither."""
+    return ir.thread_tag(s).startswith(("blockIdx", "threadIdx"))
 
 
 def _extent(s: Stmt) -> Expr:
@@ -31,7 +23,7 @@ def _extent(s: Stmt) -> Expr:
 
 
 def _works_outside(s: Stmt, tag: str) -> bool:
-    if _tag(s) == tag:
+    if ir.thread_tag(s) == tag:
         return False
     if type(s) in (tirx.BufferStore, tirx.Evaluate):
         return not ir.is_no_op(s)
@@ -57,15 +49,15 @@ class _Keeper(Mutator):
         self._partial: set[str] | None = None  # the tags to keep in the kernel that we are in
 
     def stmt(self, s: Stmt, facts: Facts) -> Stmt:
-        if self._partial is None and _tag(s) is not None:
-            scopes = [x for x in ir.substatements(s) if _tag(x)]
-            tags = {str(_tag(x)) for x in scopes if type(_extent(x)) is not prim.IntImm}
+        if self._partial is None and _runs_on_the_grid(s):
+            scopes = [x for x in ir.substatements(s) if _runs_on_the_grid(x)]
+            tags = {ir.thread_tag(x) for x in scopes if type(_extent(x)) is not prim.IntImm}
             self._partial = {tag for tag in tags if _works_outside(s, tag)}
             s = self.inside_stmt(s, facts) if self._partial else s
             self._partial = None
             return s
         s = self.inside_stmt(s, facts)
-        if _tag(s) not in (self._partial or ()):
+        if ir.thread_tag(s) not in (self._partial or ()):
             return s
         *first, extent = ir.parts(s)[0]
         body = s.body

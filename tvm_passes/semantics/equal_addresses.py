@@ -54,7 +54,7 @@ def _unified(
 
     def load(e: Expr) -> Expr:
         new = address(e.source, old := ir.children(e))
-        return e if ir.all_same(old, new) else ir.with_children(e, new)
+        return ir.rebuilt(e, old, new)
 
     def store(s: Stmt) -> Stmt:
         new = address(s.buffer, s.indices)
@@ -63,4 +63,4 @@ def _unified(
         return s if ir.all_same(s.indices, new) else ir.store(s.buffer, s.value, new)
 
     body = tvm_ffi.structural_map(func.body, [(TensorLoad, load), (tirx.BufferStore, store)])
-    return func if body.same_as(func.body) else func.with_body(body)
+    return ir.with_body(func, body)
