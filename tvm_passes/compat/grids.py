@@ -35,10 +35,8 @@ def _may_exceed(extent: Expr, tag: str, facts: Facts) -> bool:
 
 def in_parts(launch: Stmt, facts: Facts) -> Stmt:
     scopes = [s for s in ir.substatements(launch) if ir.thread_tag(s)]
-    if any(
-        ir.thread_tag(s).startswith("cluster") for s in scopes
-    ):  # the blocks of a cluster go together
-        return launch
+    if any(ir.thread_tag(s).startswith("cluster") for s in scopes):
+        return launch  # the blocks of a cluster must be launched together
     on_host = set(launches.free_variables(launch))
     loops = []
     for tag, most in _MOST_BLOCKS.items():

@@ -1,6 +1,5 @@
 """How deep and how large a function the passes take on."""
 
-import gc
 import sys
 import threading
 from collections.abc import Iterator
@@ -40,25 +39,17 @@ def excess(func: tirx.PrimFunc) -> str | None:
 
 
 _lock = threading.Lock()
-_saved: list[tuple[int, bool]] = []  # for each entry, the settings that it found
+_saved_limits: list[int] = []
 
 
 @contextmanager
-def room_to_work() -> Iterator[None]:
-    """Raises Python's recursion limit and pauses its cycle collector, while any thread is inside.
-
-    A pass fills its memos with many small objects, which all live until it ends. The collector
-    would go through them again and again, for up to a quarter of a build's time.
-    """
+def room_to_recurse() -> Iterator[None]:
+    """Raise Python's recursion limit for as long as any thread is inside."""
     with _lock:
-        _saved.append((sys.getrecursionlimit(), gc.isenabled()))
-        sys.setrecursionlimit(_saved[0][0] + _FRAMES)
-        gc.disable()
+        _saved_limits.append(sys.getrecursionlimit())
+        sys.setrecursionlimit(_saved_limits[0] + _FRAMES)
     try:
         yield
     finally:
         with _lock:
-            limit, collects = _saved.pop()
-            sys.setrecursionlimit(limit)
-            if collects:
-                gc.enable()
+            sys.setrecursionlimit(_saved_limits.pop())

@@ -1,7 +1,9 @@
 """Remembers a result for each node, so that a subtree with several parents is visited once."""
 
+import gc
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
@@ -24,3 +26,19 @@ def memoised(compute: Callable[..., Result]) -> Callable[..., Result]:
         return table[address]
 
     return lookup
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Put off Python's collection of reference cycles until the block ends.
+
+    A pass fills its memos with many small objects, which all live until it is done. The collector
+    would go through them again and again, for up to a quarter of a build's time.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -13,7 +13,7 @@ from tvm.target import Target
 
 from tvm_passes import ir
 from tvm_passes.analysis.facts import Facts
-from tvm_passes.ir import limits
+from tvm_passes.ir import limits, memo
 from tvm_passes.options import Options, active_options, checked
 from tvm_passes.rewriting import record
 from tvm_passes.rewriting.rewrite import Rule, SparseRewriter, rewrite
@@ -85,7 +85,7 @@ def function_pass(
             if not _is_for(func, targets):
                 continue
             try:
-                with limits.room_to_work(), record.counting() as counts:
+                with limits.room_to_recurse(), memo.collector_paused(), record.counting() as counts:
                     result = transform(func, Facts.at_entry(func, chosen, target_of(func)))
             except Exception as error:
                 if required:

@@ -153,12 +153,9 @@ def _limit(stores: list[Store], index: Var, loops: list[Stmt], facts: Facts) -> 
 def _transposed(kernel: Stmt, facts: Facts) -> Elements | None:
     """From DLight's Transpose: 8 x 16 threads fill a padded tile, and then write it out."""
     outer, body = _nest(kernel)
-    if (
-        list(map(ir.thread_tag, outer)) != ["blockIdx.y", "blockIdx.x"]
-        or type(body) is not tirx.SeqStmt
-    ):
+    if list(map(ir.thread_tag, outer)) != ["blockIdx.y", "blockIdx.x"]:
         return None
-    if len(body.seq) != 2:
+    if type(body) is not tirx.SeqStmt or len(body.seq) != 2:
         return None
     (_, fill), (inner, write) = map(_nest, body.seq)
     threads = [(ir.thread_tag(loop), facts.terms(loop.extent)) for loop in inner[:2]]
