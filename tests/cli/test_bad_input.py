@@ -88,6 +88,13 @@ def test_a_bad_config_is_named(cli, transpose, write, contents, message):
     cli("report", transpose, "--config", write("my.toml", contents)).refused("my.toml", message)
 
 
+def test_a_flag_that_has_no_effect_is_named(cli, elementwise):
+    words = "opt", elementwise("A[i]"), "--pass", "FoldDivMod", "--pass", "ExpandPow"
+    assert "warning" not in cli(*words, "--arch", "sm_80").err
+    assert "only the last --arch" in cli(*words, "--arch", "sm_80", "--arch=sm_90").err
+    assert "--arch sm_80 has no effect" in cli(*words, "--arch", "sm_80", "--device", "llvm").err
+
+
 def test_a_module_for_another_device(cli, elementwise):
     cli("check", elementwise("A[i]", cuda=True), "--device", "llvm").refused("binds GPU threads")
     cli("report", elementwise("A[i]")).refused("main binds no GPU threads")

@@ -13,7 +13,7 @@ from tests.devices import needs_gpu
 from tests.models import networks
 from tvm_passes.cli import main
 from tvm_passes.compat import cuda_module
-from tvm_passes.execution import sass
+from tvm_passes.execution import sass, toolchain
 from tvm_passes.execution.devices import Device
 
 SERVER = """
@@ -76,8 +76,24 @@ def test_export_stores_cubins(emulator, tmp_path):
     assert set(sass.disassemble(module.code)) == {kernel.name for kernel in module.kernels} != set()
 
 
-def test_exported_cubins_run(gpu, tmp_path):
-    export(tmp_path)
+def test_export_stores_a_cubin_for_each_architecture(emulator, tmp_path, monkeypatch, capsys):
+    cubins, compile_cubin = {}, toolchain.compile_cubin
+    monkeypatch.setattr(
+        toolchain,
+        "compile_cubin",
+        lambda code, arch: cubins.setdefault(arch, compile_cubin(code, arch)),
+    )
+    library = export(tmp_path, "--arch", "sm_100,sm_90a", "--arch", "sm_80", "--arch", "sm_80")
+    module = emulator.call(_stored_cuda_module, library)
+    assert module.code.startswith(b"\x50\xed\x55\xba")  # the mark of a fatbin
+    assert list(cubins) == ["sm_80", "sm_90a", "sm_100"]
+    assert all(module.code.count(cubin) == 1 for cubin in cubins.values())
+    assert "for sm_80, sm_90a, sm_100." in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("others", [[], ["sm_75", "sm_120"]], ids=["cubin", "fatbin"])
+def test_exported_cubins_run(gpu, tmp_path, others):
+    export(tmp_path, "--arch", ",".join([*others, toolchain.gpu().arch]))
     x = networks.tokens(3, 5)
     np.save(tmp_path / "input.npy", x)
     subprocess.run([sys.executable, "-c", SERVER, "cuda"], cwd=tmp_path, check=True)

@@ -1,14 +1,31 @@
 """The command `tvm-passes`."""
 
+import warnings
+from collections import Counter
 from collections.abc import Sequence
-from importlib import metadata
-from typing import Annotated
+from typing import Annotated, Any
 
+import tvm
+import tvm_ffi
 import typer
+from typer.core import TyperCommand
 
+from tvm_passes import __version__
 from tvm_passes.cli import bench, check, demo, export, opt, report, tune
 from tvm_passes.cli.common import out, short_errors
 from tvm_passes.execution import toolchain
+
+
+class _Command(TyperCommand):
+    """Warns when a flag that takes one value is repeated, since only its last value counts."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for flag, count in Counter(given).items():
+            if count > 1 and not (flag.multiple or getattr(flag, "is_flag", False)):
+                warnings.warn(f"only the last {flag.opts[0]} counts for this command", stacklevel=1)
+        return super().parse_args(ctx, args)
+
 
 app = typer.Typer(
     add_completion=False,
@@ -19,21 +36,18 @@ app = typer.Typer(
 )
 _COMMANDS = demo.demo, report.report, opt.opt, check.check, bench.bench, export.export
 for _command in (*_COMMANDS, tune.tune, tune.serve):
-    app.command()(_command)
+    app.command(cls=_Command)(_command)
 
 
 def _show_versions(asked: bool) -> None:
     if not asked:
         return
-    import tvm
-    import tvm_ffi
-
     try:
         nvrtc = toolchain.nvrtc_version()
     except toolchain.ToolMissing as error:
         nvrtc = f"none: {error}"
     gpu = toolchain.gpu()
-    out.print(f"tvm-passes {metadata.version('tvm-passes')}")
+    out.print(f"tvm-passes {__version__}")
     out.print(f"TVM        {tvm.__version__}")
     out.print(f"tvm-ffi    {tvm_ffi.__version__}")
     out.print(f"NVRTC      {nvrtc}")

@@ -16,9 +16,10 @@ from rich import box
 from rich.console import Console
 from rich.progress import track
 from rich.table import Table
+from tvm.target import Target
 
 from tvm_passes.cli import bounds
-from tvm_passes.execution import files
+from tvm_passes.execution import files, toolchain
 from tvm_passes.execution.devices import Device
 from tvm_passes.execution.errors import cause, explained
 from tvm_passes.execution.toolchain import ToolMissing
@@ -116,6 +117,15 @@ def load_options(path: Path | None) -> Options:
 def choose_device(name: Devices | None) -> Device:
     """The named device. By default the GPU, or the emulator without one."""
     return Device.for_cuda() if name is None else Device(name.value)
+
+
+def choose_target(device: Devices | None, arch: str | None) -> Target:
+    """What to build for, when nothing has to run."""
+    if device != Devices.llvm:
+        return toolchain.cuda_target(arch)
+    if arch is not None:
+        warnings.warn(f"--arch {arch} has no effect with --device llvm", stacklevel=1)
+    return Target("llvm")
 
 
 def describe_sizes(rows: Iterable[Any]) -> str:

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from tvm.target import Target
 
 from tvm_passes.cli import common
 from tvm_passes.compat.cubin_export import export_with_cubins
@@ -17,25 +16,41 @@ def export(
     file: common.File,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="LIB.so", help="The library.")],
     config: common.Config = None,
-    arch: common.Arch = None,
+    arch: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--arch",
+            metavar="sm_XX",
+            help="Repeatable. By default the GPU's, or sm_90 without one.",
+        ),
+    ] = None,
     device: common.DeviceName = None,
     bound: common.Bounds = None,
 ) -> None:
     """Build a shared library with compiled kernels. Needs no GPU.
 
-    It loads in TVM's runtime alone, from C++ too, on a GPU of the architecture --arch.
+    It loads in TVM's runtime alone, from C++ too, on a GPU of any architecture in --arch.
     """
     options = common.load_options(config)
     if output.suffix != ".so":
         raise ValueError(f"{output}: TVM loads a library only if its name ends in .so")
     common.check_output(output, file, config)
-    target = Target("llvm") if device == common.Devices.llvm else toolchain.cuda_target(arch)
+    named: list[str | None] = [name.strip() for word in arch or () for name in word.split(",")]
+    targets = [common.choose_target(device, name) for name in named or [None]]
+    by_arch = {str(target.attrs.get("arch", "llvm")): target for target in targets}
+    archs = sorted(by_arch, key=lambda name: (len(name.rstrip("af")), name))  # sm_90 before sm_100
+    target = by_arch[archs[0]]  # one source serves them all, so it may use only what the oldest has
     mod = common.load(file, bound)
     with explained(str(file)), source_only():
         if not modules.is_model(mod):
             mod = modules.tir_functions(mod, target)
         executable = build(mod, target, OURS, options)
-    arch = str(target.attrs.get("arch", "llvm"))
     with files.replacing(output) as partial:
-        export_with_cubins(executable, partial, lambda code: toolchain.compile_cubin(code, arch))
-    common.err.print(f"Wrote {output} for {arch}.")
+        export_with_cubins(executable, partial, lambda source: _compiled(source, archs))
+    common.err.print(f"Wrote {output} for {', '.join(archs)}.")
+
+
+def _compiled(source: str, archs: list[str]) -> bytes:
+    if len(archs) == 1:
+        return toolchain.compile_cubin(source, archs[0])
+    return toolchain.compile_fatbin(source, archs)

@@ -11,7 +11,7 @@ from tvm.target import Target
 
 from tvm_passes import transform
 from tvm_passes.cli import common
-from tvm_passes.execution import modules, toolchain
+from tvm_passes.execution import modules
 from tvm_passes.execution.build import OURS, STOCK, build, cuda_source, snapshots, source_only
 from tvm_passes.execution.errors import explained
 from tvm_passes.options import Options, check_names
@@ -42,11 +42,10 @@ def opt(
     places in TVM's build. With no --pass, the whole build runs.
     """
     names, options = _pass_names(passes or ()), common.load_options(config)
-    for_cpu = device == common.Devices.llvm
-    if cuda and for_cpu:
+    if cuda and device == common.Devices.llvm:
         raise ValueError("--cuda cannot go with --device llvm")
     common.check_output(output, file, config)
-    target = Target("llvm") if for_cpu else toolchain.cuda_target(arch)
+    target = common.choose_target(device, arch)
     mod = common.load(file, bound)
     builds = cuda or lower or not names or not set(names) <= set(transform.__all__)
     if names:

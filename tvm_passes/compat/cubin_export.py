@@ -14,10 +14,12 @@ from tvm.runtime import Executable, Module
 from tvm_passes.compat import cuda_module
 
 Compiler = Callable[[str], bytes]
+"""From CUDA source to a cubin or a fatbin. TVM hands either to the driver as it is."""
 _SYMBOL = "__tvm_ffi__library_bin"
 
 
 def _sized(data: bytes) -> bytes:
+    """As TVM stores a string: its length, then its bytes."""
     return len(data).to_bytes(8, "little") + data
 
 
@@ -47,7 +49,7 @@ def _with_cubins(imports: bytes, compile: Compiler) -> bytes:
 
 
 def export_with_cubins(executable: Executable, path: Path, compile: Compiler) -> None:
-    """`export_library`, with each CUDA module compiled to a cubin."""
+    """`export_library`, with each CUDA module compiled."""
 
     def pack(module: Module, _system_lib: bool, _prefix: str, folder: str) -> str:
         imports = tvm.get_global_func("runtime.ModulePackImportsToTensor")(module).numpy().tobytes()

@@ -9,6 +9,7 @@ import os
 import re
 import shlex
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -19,7 +20,9 @@ from tvm.target import Target
 
 DEFAULT_ARCH = "sm_90"
 DRIVER = "libcuda.so.1"
-CUDA_PACKAGES = "cuda-bindings 'cuda-toolkit[nvrtc,cudart,cccl,crt]==13.0.*' nvidia-cuda-nvdisasm"
+CUDA_PACKAGES = (
+    "cuda-bindings 'cuda-toolkit[nvrtc,cudart,cccl,crt,nvfatbin]==13.0.*' nvidia-cuda-nvdisasm"
+)
 _HEADERS = ("cuda_fp16.h", "crt/host_defines.h", "cuda/std/cstdint")  # one from each package
 
 
@@ -134,6 +137,25 @@ def compile_cubin(source: str, arch: str = DEFAULT_ARCH) -> bytes:
     configure()
     with cuda_target(arch):
         return bytes(nvcc.compile_cuda(source, "cubin", arch, compiler="nvrtc"))
+
+
+def compile_fatbin(source: str, archs: Sequence[str]) -> bytes:
+    """A cubin for each architecture, in one container from which the driver picks at load."""
+    nvfatbin = require("cuda.bindings.nvfatbin", CUDA_PACKAGES)
+    try:
+        handle = nvfatbin.create(["-compress=false"], 1)
+    except RuntimeError:
+        raise ToolMissing(
+            f"nvFatbin was not found; install it with: pip install {CUDA_PACKAGES}"
+        ) from None
+    try:
+        for arch in archs:
+            cubin = compile_cubin(source, arch)
+            nvfatbin.add_cubin(handle, cubin, len(cubin), arch.removeprefix("sm_"), arch)
+        nvfatbin.get(handle, fatbin := bytearray(nvfatbin.size(handle)))
+    finally:
+        nvfatbin.destroy(handle)
+    return bytes(fatbin)
 
 
 @dataclasses.dataclass(frozen=True)
