@@ -1,11 +1,13 @@
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import tvm
 
+import tvm_passes
 from tests.cli.conftest import MODEL
 from tvm_passes.execution import toolchain
 from tvm_passes.tools import transformer
@@ -182,4 +184,8 @@ def test_demo_fails_on_a_wrong_value(cli, monkeypatch):
 def test_version(cli):
     run = cli("--version")
     assert run.status == 0 and tvm.__version__ in run.out and "tvm-ffi" in run.out
+    assert f"tvm-passes {tvm_passes.__version__}\n" in run.out
+    assert (
+        f"## {tvm_passes.__version__}\n" in (Path(__file__).parents[2] / "CHANGELOG.md").read_text()
+    )
     assert f"NVRTC      {toolchain.nvrtc_version()}" in run.out and "GPU" in run.out
