@@ -12,8 +12,8 @@ def warm_workers():
     pools = []
 
     @functools.cache
-    def shared(setup):
-        pools.append(pool := Pool(setup))
+    def shared(device):
+        pools.append(pool := Pool(device))
         pool.close = lambda: None
         return pool
 

@@ -1,6 +1,7 @@
 """Functions with the signature of `helpers.transpose` that go wrong, in place of candidates."""
 
 import dataclasses
+import json
 import threading
 
 import tvm
@@ -44,14 +45,16 @@ def wrong_at_size_one():
 
 
 def inject(monkeypatch, functions):
-    """Build each of `functions` in place of one of the next tuned candidates."""
-    waiting, build, lock = list(functions), Runner.build, threading.Lock()
+    """Build each of `functions` in place of one of the next tuned candidates, at every attempt."""
+    waiting, taken, build, lock = list(functions), {}, Runner.build, threading.Lock()
 
     def swapped(self, recipe):
+        (key,) = set(map(json.dumps, recipe.traces.values()))
         with lock:
-            if recipe.trace != UNTUNED and waiting:
-                func = waiting.pop(0).with_attr("global_symbol", "main")
-                recipe = dataclasses.replace(recipe, func=func, trace=UNTUNED)
+            if json.loads(key) != UNTUNED and key not in taken and waiting:
+                taken[key] = waiting.pop(0).with_attr("global_symbol", "main")
+        if key in taken:
+            recipe = dataclasses.replace(recipe, func=taken[key], traces={(): UNTUNED})
         return build(self, recipe)
 
     monkeypatch.setattr(Runner, "build", swapped)

@@ -10,7 +10,12 @@ from pathlib import Path
 import numpy as np
 import psutil
 import tvm
-from tvm import te, tirx, topi
+from tvm import relax, te, tirx, topi
+
+from tvm_passes import Options
+from tvm_passes.autotune import families, schedules, store, targets, tasks
+from tvm_passes.autotune.manifest import TIME, Best
+from tvm_passes.schedules.parameters import as_text
 
 ROOT = Path(__file__).parents[2]
 H100 = "nvidia/nvidia-h100"
@@ -44,6 +49,51 @@ def matmul(rows, inner, columns, dtype="float32"):
     return te.create_prim_func([a, b, topi.matmul(a, b)])
 
 
+def softmax(rows="n", columns="m", dtype="float32", axis=-1):
+    x = matrix(rows, columns, dtype=dtype)
+    return te.create_prim_func([x, topi.nn.softmax(x, axis)])
+
+
+def numpy_softmax(x, axis=-1):
+    exp = np.exp(x.astype(np.float64) - x.max(axis, keepdims=True))
+    return exp / exp.sum(axis, keepdims=True)
+
+
+def model():
+    batch, builder = tirx.Var("batch", "int64"), relax.BlockBuilder()
+    x = relax.Var("x", relax.TensorType((batch, 4, 16), "float32"))
+    with builder.function("main", [x]):
+        with builder.dataflow():
+            rows = builder.emit(relax.op.reshape(x, (batch * 4, 16)))
+            output = builder.emit_output(relax.op.permute_dims(relax.op.nn.softmax(rows)))
+        builder.emit_func_output(output)
+    return builder.get()
+
+
+def assert_runs_model(program):
+    for batch in (1, 5):
+        x = np.random.default_rng(0).random((batch, 4, 16), np.float32)
+        expected = numpy_softmax(x.reshape(-1, 16)).T
+        np.testing.assert_allclose(program(x).returned[0], expected, rtol=1e-5)
+
+
+def naming(parameters):
+    """The trace of a family's candidate."""
+    mod = tvm.IRModule({"main": scale()})
+    return schedules.as_json(families.design(mod, as_text(parameters)).trace)
+
+
+def store_best(directory, mod, target, shapes, traces, measurement=TIME, pipeline="tvm_passes"):
+    """Make a directory in which, for each function named, a trace has won at each sample."""
+    target = targets.resolve(target)
+    found, _ = tasks.extract(tasks.as_module(mod, target), shapes, list(traces))
+    with store.opened(directory, measurement) as records:
+        for task in found:
+            times = [1.0] * len(task.samples)
+            entry = records.enter(task, target, pipeline, Options())
+            records.set_best(entry, Best(1.0, traces[task.name], times, times))
+
+
 def assert_transposes(mod):
     main = tvm.compile(mod, "llvm", tir_pipeline="tvm_passes")["main"]
     for n, m in [(1, 1), (0, 5), (3, 200), (64, 64), (129, 67)]:
@@ -58,7 +108,7 @@ def record_file(directory, prefix="database"):
 
 
 def scores(directory, prefix="database"):
-    """The list of scores in each record: one number, or none for a failure."""
+    """The times in each record: one for each sample, or none for a failure."""
     lines = record_file(directory, prefix).read_text().splitlines()
     return [json.loads(line)[1][1] for line in lines]
 

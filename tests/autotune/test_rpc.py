@@ -107,7 +107,7 @@ def test_both_servers_work_at_once_and_outlive_a_crash(fleet, tmp_path, monkeypa
 
 
 @pytest.mark.slow
-def test_a_server_that_dies_costs_one_trial_and_the_last_one_stops_the_run(
+def test_a_server_that_dies_costs_no_trial_and_the_last_one_stops_the_run(
     fleet, tmp_path, monkeypatch
 ):
     work, call_on, add = tmp_path / "work", Pool.call_on, store.Store.add
@@ -126,7 +126,7 @@ def test_a_server_that_dies_costs_one_trial_and_the_last_one_stops_the_run(
     tune(work, 6, fleet.tracker)
     assert rpc.count_servers(fleet.tracker) == 1
     assert len(scores(work)) == 6
-    assert scores(work).count([]) == 1
+    assert [] not in scores(work)
 
     def then_kill_all(*args):
         add(*args)
@@ -137,6 +137,7 @@ def test_a_server_that_dies_costs_one_trial_and_the_last_one_stops_the_run(
     with pytest.raises(autotune.TuningError, match="no RPC server is left"):
         tune(work, 20, fleet.tracker)
     assert 7 <= len(scores(work)) <= 8
+    assert [] not in scores(work)
     assert all(time < 1 for times in scores(work) for time in times)
 
 
@@ -187,9 +188,9 @@ def test_a_server_times_on_a_gpu_that_its_command_has_initialised(
         fleet = Fleet(tmp_path, tracker_port, 1)
 
     class OnlyOurTimer(rpc.Remote):
-        evaluated = refuse
+        by_tvms_timer = refuse
 
-    monkeypatch.setattr(runners.RpcRunner, "_make_site", lambda _: OnlyOurTimer("cuda"))
+    monkeypatch.setattr(rpc, "Remote", OnlyOurTimer)
     try:
         wait_until(lambda: rpc.count_servers(fleet.tracker) == 1)
         builds, shapes = {"ours": autotune.Build()}, [{"n": 5, "m": 7}]

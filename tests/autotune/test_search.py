@@ -10,66 +10,81 @@ import tvm
 
 from tests.autotune.helpers import H100, matmul, scale
 from tvm_passes import Options
-from tvm_passes.autotune import search, space, store, targets, tasks
-from tvm_passes.autotune.schedules import replay, scheduled
+from tvm_passes.autotune import cost_model, families, search, space, targets, tasks
+from tvm_passes.autotune.schedules import as_json, scheduled
 from tvm_passes.autotune.store import Trial
 from tvm_passes.execution.build import build, cuda_source
+from tvm_passes.schedules import parameters
 
 
-@pytest.fixture
-def start(tmp_path):
-    def start(func, target, shapes=()):
-        (task,), _ = tasks.extract(tvm.IRModule({"main": func}), shapes)
-        target = targets.resolve(target)
-        with store.opened(tmp_path, store.TIME) as records:
-            entry = records.enter(task, target, "tvm_passes", Options())
-        return search.Search(entry, target, search.CostModel()), entry
-
-    return start
+def start(func, target, shapes=()):
+    (task,), _ = tasks.extract(tvm.IRModule({"main": func}), shapes)
+    model = cost_model.CostModel(threads=1)
+    return search.Search(task, targets.resolve(target), Options(), model), task, model
 
 
-def loops(func, trace):
-    sch = replay(func, trace)
-    (block,) = sch.get_child_blocks(sch.get_sblock("root"))
-    return [int(sch.get(loop).extent) for loop in sch.get_loops(block)]
+def values(trace):
+    return parameters.split(families.named_in(trace))[1]
 
 
-def test_a_large_elementwise_kernel_has_block_sizes_steps_and_vector_widths(start):
-    func = scale(2048, 2048)
-    found = [loops(func, trace) for trace in start(func, H100)[0].propose(32)]
-    _, threads, steps, lanes = map(set, zip(*(n for n in found if len(n) == 4), strict=True))
-    assert min(len(threads), len(steps), len(lanes)) >= 2
+def test_a_symbolic_function_gets_its_whole_family_and_nothing_else():
+    searcher, task, _ = start(scale("n", 1024), H100, [{"n": 4096}])
+    found = [families.named_in(trace) for trace in searcher.propose(40)]
+    family = families.candidates(task.func, targets.resolve(H100), Options())
+    assert len(set(found)) == 40
+    assert set(found) <= set(map(parameters.as_text, family))
 
 
-def test_the_model_is_trained_and_steers_the_search(start):
-    searcher, entry = start(scale("n", 1024), H100, [{"n": 4096}])
+def test_a_constant_function_gets_metaschedules_rules_as_well():
+    found = start(scale(64, 64), H100)[0].propose(4)
+    assert {families.named_in(trace) is None for trace in found} == {True, False}
 
-    def cost(trace):
-        return float(loops(entry.concrete["main"], trace)[1])  # the fewer threads, the better
 
-    blind = searcher.propose(search.WARM_UP)
+def test_the_model_tells_a_familys_candidates_apart_at_each_sample():
+    searcher, _, model = start(scale("n", 1024), H100, [{"n": 1}, {"n": 4096}])
+
+    def times(trace):
+        """Small blocks are best for one row, and large ones for many."""
+        threads = values(trace)["threads"]
+        return threads / 64, 1e6 / threads
+
+    for trace in searcher.propose(cost_model.WARM_UP):
+        searcher.observe(Trial(trace, times(trace)))
+    model.train()
+    liked = []
+    for stream in searcher._streams:
+        texts = [f"Pointwise threads={threads} turns=2 lanes=4" for threads in (64, 1024)]
+        designs = [families.design(stream._mod, text) for text in texts]
+        candidates = [tvm.s_tir.meta_schedule.MeasureCandidate(sch, []) for sch in designs]
+        liked.append(texts[model.model.predict(stream._context, candidates).argmax()].split()[1])
+    assert liked == ["threads=1024", "threads=64"]
+
+
+def test_the_model_steers_the_search():
+    searcher, _, _ = start(scale("n", 1024), H100, [{"n": 4096}])
+    blind = searcher.propose(cost_model.WARM_UP)
     for trace in blind:
-        searcher.observe(Trial(trace, cost(trace)))
-    steered = searcher.propose(6)
-    assert searcher._model.model.booster is not None
-    assert statistics.median(map(cost, steered)) <= 128 < statistics.mean(map(cost, blind))
+        searcher.observe(Trial(trace, (float(values(trace)["threads"]),)))
+    rest = searcher.propose(100)
+    threads = [values(trace)["threads"] for trace in rest]
+    assert statistics.mean(threads[:8]) < statistics.mean(threads[-8:]) / 2
 
 
-def test_stored_trials_are_not_proposed_again_and_a_small_space_ends(start):
+def test_stored_trials_are_not_proposed_again_and_a_small_space_ends():
     func, shapes = scale("n", "m"), [{"n": 64, "m": 64}]
     earlier = start(func, "llvm", shapes)[0].propose(20)
-    searcher, _ = start(func, "llvm", shapes)
+    searcher, _, _ = start(func, "llvm", shapes)
     for trace in earlier:
-        searcher.observe(Trial(trace, None))
+        searcher.observe(Trial(trace))
     later = searcher.propose(10_000)
     assert later
     assert len(set(map(json.dumps, earlier + later))) == len(earlier + later)
     assert searcher.propose(1) == []
 
 
-def test_ctrl_c_inside_metaschedule_is_an_ordinary_keyboard_interrupt(start, monkeypatch):
-    searcher, _ = start(scale("n", "m"), "llvm", [{"n": 64, "m": 64}])
-    model = type(searcher._model.model._inst)
+def test_ctrl_c_inside_metaschedule_is_an_ordinary_keyboard_interrupt(monkeypatch):
+    searcher, _, model = start(scale("n", "m"), "llvm", [{"n": 64, "m": 64}])
+    model = type(model.model._inst)
     predict = model.predict
 
     def interrupted(*args):
@@ -86,14 +101,22 @@ def test_ctrl_c_inside_metaschedule_is_an_ordinary_keyboard_interrupt(start, mon
 
 
 def test_a_mutation_changes_one_decision():
-    (sch,) = space.sketches(tasks.canonical(scale()), targets.resolve(H100))
+    sch = space.sketches(tasks.canonical(scale()), targets.resolve("llvm"))[0]
     before, after = sch.trace, space._MutateChoice()._inst.apply(sch.trace, None)
     assert sum(int(n) != int(after.get_decision(i)) for i, n in before.decisions.items()) == 1
 
 
+def test_a_mutation_of_a_familys_candidate_moves_to_a_neighbour():
+    mod = tvm.IRModule({"main": scale(4, 4)})
+    texts = [f"Pointwise threads={t} turns={n} lanes=1" for t, n in ((64, 1), (64, 2), (128, 2))]
+    traces = {text: families.design(mod, text).trace for text in texts}
+    moved = space._MutateParameters(traces)._inst.apply(traces[texts[0]], None)
+    assert families.named_in(as_json(moved)) == texts[1]
+
+
 @pytest.mark.slow
-def test_a_constant_half_matmul_gets_tensor_cores(start):
-    searcher, entry = start(matmul(128, 128, 128, "float16"), H100)
-    trace = next(trace for trace in searcher.propose(16) if "Tensorize" in json.dumps(trace))
+def test_a_constant_half_matmul_gets_tensor_cores():
+    searcher, task, _ = start(matmul(128, 128, 128, "float16"), H100)
+    trace = next(trace for trace in searcher.propose(32) if "Tensorize" in json.dumps(trace))
     target = targets.resolve(H100)
-    assert "mma" in cuda_source(build(scheduled(entry.task.func, trace, target), target))
+    assert "mma" in cuda_source(build(scheduled(task.func, trace, target), target))

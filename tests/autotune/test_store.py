@@ -1,18 +1,39 @@
-"""The stored format. `version1/` was written by the first release, and must stay readable."""
+"""The stored format. `version1/` was written by the release fb141d6, and must stay readable.
 
+It holds a transpose timed on llvm, a transpose scored for CUDA by instruction count, and a softmax
+and a matmul timed for CUDA. The CUDA times are from the stand-in driver, and mean nothing.
+"""
+
+import functools
 import json
+import operator
 import shutil
 import warnings
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tvm
 from tvm.s_tir import meta_schedule as ms
+from tvm.target import Target
 
-from tests.autotune.helpers import H100, assert_transposes, record_file, scale, transpose
+import tvm_passes
+from tests.autotune.helpers import (
+    H100,
+    assert_transposes,
+    numpy_softmax,
+    record_file,
+    scale,
+    scores,
+    softmax,
+    transpose,
+)
 from tvm_passes import Options, autotune
-from tvm_passes.autotune import store, targets, tasks
+from tvm_passes.autotune import schedules, store, targets, tasks
+from tvm_passes.autotune.manifest import ESTIMATE, INSTRUCTIONS, TIME, Best, Manifest
+from tvm_passes.autotune.schedules import UNTUNED
 from tvm_passes.autotune.store import Trial
+from tvm_passes.execution import inputs
 
 # The triple is named, since plain "llvm" takes the machine's.
 TARGET = {"kind": "llvm", "mtriple": "x86_64-linux-gnu"}
@@ -31,7 +52,7 @@ def enter(records, func=None, target=TARGET, shapes=SHAPES, options=None):
 
 
 def trials(directory, **how):
-    with store.opened(directory, store.TIME) as records:
+    with store.opened(directory, TIME) as records:
         return records.trials(enter(records, **how))
 
 
@@ -56,8 +77,66 @@ def test_version_1_applies_without_being_changed(directory):
 
 
 def test_version_1_resumes_and_stock_tvm_reads_it(directory):
-    assert [trial.score is None for trial in trials(directory)] == [False, True, False, False]
+    assert [not trial.times for trial in trials(directory)] == [False, True, False, False]
     assert stock_count(directory) == RECORDS
+
+
+def stored_functions(directory):
+    """Each stored entry with its trials."""
+    for measurement in (TIME, INSTRUCTIONS):
+        with store.opened(directory, measurement) as records:
+            entries = [e for e in records._manifest.entries if e.measurement == measurement]
+            yield from [(entry, records.trials(entry)) for entry in entries]
+
+
+def test_version_1_opens_whole_and_every_trace_replays(directory):
+    before, found = contents(directory), list(stored_functions(directory))
+    assert [len(trials) for _, trials in found] == [4] * 4
+    for entry, trials in found:
+        for trial in trials[1:]:
+            func = schedules.scheduled(entry.task.func, trial.trace, Target(entry.target))
+            assert not tasks.same_function(func, entry.task.func)
+    assert contents(directory) == before | {".lock": b""}
+
+
+def test_version_1_gives_a_softmax_its_stored_schedule_and_not_the_default(directory, emulator):
+    with tvm_passes.pass_context():  # in which ScheduleKernels would take it
+        applied = autotune.apply(softmax(), H100, directory)
+    program, x = emulator.build(applied.mod), np.random.default_rng(0).random((5, 37), np.float32)
+    assert "board" not in program.source  # the shared memory of the family for rows
+    np.testing.assert_allclose(program(x, x).args[1], numpy_softmax(x), rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_every_cuda_trace_of_version_1_is_still_right(directory, emulator):
+    references = {"main": np.transpose, "softmax": numpy_softmax, "matmul": np.matmul}
+    for entry, trials in stored_functions(directory):
+        for trial in trials if entry.target["kind"] == "cuda" else ():
+            func = schedules.scheduled(entry.task.func, trial.trace, emulator.target)
+            *args, out = inputs.generate(func, {"n": 19, "m": 37})
+            result = emulator.build(func)(*args, out).args[-1]
+            np.testing.assert_allclose(result, references[entry.name](*args), atol=1e-5)
+
+
+def test_version_1_goes_on_with_a_time_for_each_sample(directory):
+    before = record_file(directory).read_bytes()
+    assert autotune.tune(transpose(), TARGET, directory, 4, shapes=SHAPES).trials == 4
+    (result,) = autotune.tune(transpose(), TARGET, directory, 6, shapes=SHAPES).results
+    assert record_file(directory).read_bytes().startswith(before)
+    assert list(map(len, scores(directory)[RECORDS:])) == [2, 2]
+    assert len(result.scores) == 6
+    assert [sample.tuned <= sample.untuned for sample in result.samples] == [True, True]
+    assert_transposes(autotune.apply(transpose(), TARGET, directory).mod)
+    assert autotune.apply(softmax(), H100, directory).tuned == ("main",)
+
+
+def test_an_estimate_starts_beside_the_instruction_counts_of_version_1(directory):
+    counts, shapes = record_file(directory, "estimate").read_bytes(), [{"n": 512, "m": 512}]
+    report = autotune.tune(transpose(), H100, directory, 2, shapes=shapes, runner="estimate")
+    assert [1e-6 < score < 1e-4 for score in report.results[0].scores] == [True, True]
+    assert record_file(directory, "estimate").read_bytes() == counts
+    winner = Manifest(directory).winner(transpose(), targets.resolve(H100), estimate=True)
+    assert winner.measurement == ESTIMATE
 
 
 @pytest.mark.parametrize(
@@ -102,8 +181,8 @@ def test_the_latest_run_decides_between_sets_of_samples(directory):
         return tasks.same_function(autotune.apply(transpose(), TARGET, directory).mod["main"], func)
 
     func = transpose()
-    with store.opened(directory, store.TIME) as records:
-        records.add(enter(records, shapes=SHAPES[:1]), Trial([[], []], 1.0))
+    with store.opened(directory, TIME) as records:
+        records.set_best(enter(records, shapes=SHAPES[:1]), Best(1.0, [UNTUNED]))
     assert is_untuned()
     trials(directory)
     assert not is_untuned()
@@ -132,8 +211,8 @@ def test_a_torn_workload_is_written_again(directory):
 
 def test_a_last_line_without_its_newline_is_kept(directory):
     record_file(directory).write_bytes(record_file(directory).read_bytes().rstrip())
-    with store.opened(directory, store.TIME) as records:
-        records.add(enter(records), Trial([[], []], 1.0))
+    with store.opened(directory, TIME) as records:
+        records.add(enter(records), Trial(UNTUNED, (1.0,)))
     assert (len(trials(directory)), stock_count(directory)) == (5, RECORDS + 1)
 
 
@@ -156,8 +235,9 @@ def test_a_stop_at_any_write_leaves_a_directory_that_goes_on(directory, monkeypa
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr(store.files, "append", torn(store.files.append))
             patch.setattr(Path, "write_bytes", torn(Path.write_bytes))
-            with store.opened(directory, store.TIME) as records:
-                records.add(enter(records, func=scale()), Trial([[], []], 1.0))
+            with store.opened(directory, TIME) as records:
+                records.set_best(entry := enter(records, func=scale()), Best(1.0, [UNTUNED] * 2))
+                records.add(entry, Trial(UNTUNED, (1.0,)))
         with warnings.catch_warnings(action="ignore"):
             assert len(trials(directory)) == 4
         assert trials(directory, func=scale()) == []
@@ -165,7 +245,7 @@ def test_a_stop_at_any_write_leaves_a_directory_that_goes_on(directory, monkeypa
 
 
 def test_a_second_writer_is_refused_and_a_reader_is_not(directory):
-    with store.opened(directory, store.TIME):
+    with store.opened(directory, TIME):
         with pytest.raises(autotune.TuningError, match="in use by another tuning run"):
             autotune.tune(transpose(), TARGET, directory, 8, shapes=SHAPES)
         assert autotune.apply(transpose(), TARGET, directory).tuned == ("main",)
@@ -174,7 +254,7 @@ def test_a_second_writer_is_refused_and_a_reader_is_not(directory):
 
 @pytest.mark.parametrize(
     ("manifest", "message"),
-    [(json.dumps({"format": 2}), "format version 2.*upgrade"), ('{"format": 1, "ta', "damaged")],
+    [(json.dumps({"format": 3}), "format version 3.*upgrade"), ('{"format": 1, "ta', "damaged")],
 )
 def test_a_manifest_that_cannot_be_read_is_refused_and_left_alone(directory, manifest, message):
     (directory / "tvm_passes.json").write_text(manifest)
@@ -184,6 +264,31 @@ def test_a_manifest_that_cannot_be_read_is_refused_and_left_alone(directory, man
     with pytest.raises(autotune.TuningError, match=message):
         autotune.apply(transpose(), TARGET, directory)
     assert contents(directory) == before
+
+
+@pytest.mark.parametrize(
+    ("path", "field"),
+    [
+        (["format"], "format"),
+        (["tasks"], "tasks"),
+        (["tasks", 1, "pipeline"], "tasks[1].pipeline"),
+        (["tasks", 0, "target", "kind"], "tasks[0].target.kind"),
+        (["tasks", 0, "samples", 1, "weight"], "tasks[0].samples[1].weight"),
+        (["tasks", 0, "best", "trace"], "tasks[0].best.trace"),
+    ],
+)
+@pytest.mark.parametrize("problem", ["is missing", "has the wrong type"])
+def test_a_bad_field_is_named_with_its_file(directory, path, field, problem):
+    manifest = directory / "tvm_passes.json"
+    document = json.loads(manifest.read_text())
+    holder = functools.reduce(operator.getitem, path[:-1], document)
+    del holder[path[-1]]
+    if problem != "is missing":
+        holder[path[-1]] = None
+    manifest.write_text(json.dumps(document))
+    with pytest.raises(autotune.TuningError) as error:
+        autotune.apply(transpose(), TARGET, directory)
+    assert str(error.value) == f"{manifest} is damaged: the field {field} {problem}"
 
 
 def test_a_database_from_stock_tvm_is_refused_and_left_alone(directory):

@@ -68,4 +68,10 @@ def test_bad_weights(weight):
 
 
 def test_awkward_points_keep_the_order_of_the_sizes():
-    assert shapes.awkward_points(scale(), (512, 64)) == [(1, 1), (5, 3), (19, 17), (131, 67)]
+    assert shapes.awkward_points(scale(), (512, 64)) == [
+        (1, 1),
+        (5, 3),
+        (48, 16),
+        (19, 17),
+        (131, 67),
+    ]

@@ -6,25 +6,29 @@ import numpy as np
 import pytest
 import tvm
 import tvm_ffi
-from tvm import relax, te, tirx
+from tvm import te, tirx
 from tvm.s_tir import meta_schedule as ms
 
 from tests.autotune import faults
 from tests.autotune.helpers import (
     H100,
+    assert_runs_model,
     assert_transposes,
     matmul,
     matrix,
+    model,
     record_file,
     scores,
     transpose,
 )
 from tvm_passes import Options, autotune
-from tvm_passes.autotune import Sample, runners, search, tasks
+from tvm_passes.autotune import Sample, cost_model, runners, tasks
 from tvm_passes.autotune.jobs import Recipe
 from tvm_passes.autotune.schedules import UNTUNED
-from tvm_passes.execution import toolchain
+from tvm_passes.execution import modules, toolchain
 from tvm_passes.execution.pool import TrialFailed
+from tvm_passes.execution.profiler import Profiler
+from tvm_passes.execution.tensors import Sparse
 
 SHAPES = [Sample({"n": 96, "m": 160}, weight=3), {"n": 7, "m": 33}]
 
@@ -39,20 +43,22 @@ def first_run(tmp_path_factory):
     return directory, tune(directory, 5)
 
 
-def test_a_symbolic_function_gets_one_kernel_that_is_right_at_every_shape(first_run):
+def test_a_symbolic_function_is_right_at_every_shape(first_run):
     applied = autotune.apply(transpose(), "llvm", first_run[0])
     assert (applied.tuned, applied.missing) == (("main",), ())
     assert_transposes(applied.mod)
 
 
-def test_the_untuned_build_is_the_first_trial_and_is_never_beaten_by_a_worse_one(first_run):
+def test_the_default_is_the_first_trial_and_no_sample_gets_a_slower_schedule(first_run):
     directory, report = first_run
     (result,) = report.results
     assert json.loads(record_file(directory).read_text().splitlines()[0])[1][0] == UNTUNED
-    assert [[score] for score in result.scores] == scores(directory)
+    means = [0.25 * small + 0.75 * large for small, large in scores(directory)]
+    assert list(result.scores) == pytest.approx(means)
     assert len(result.scores) == 5
-    assert result.untuned == result.scores[0]
-    assert result.tuned == min(result.scores)
+    assert [sample.sizes for sample in result.samples] == [{"n": 7, "m": 33}, {"n": 96, "m": 160}]
+    assert all(0 < sample.tuned <= sample.untuned for sample in result.samples)
+    assert result.tuned <= result.untuned
 
 
 def test_the_report_has_a_table_and_a_plot(first_run):
@@ -82,7 +88,7 @@ def test_a_bad_candidate_costs_its_own_trial_and_is_never_a_time(tmp_path, monke
     bad = [faults.crashes(), faults.does_not_build(), faults.does_nothing()]
     faults.inject(monkeypatch, bad)
     report = tune(tmp_path, 6)
-    assert sorted(map(len, scores(tmp_path))) == [0, 0, 0, 1, 1, 1]
+    assert sorted(map(len, scores(tmp_path))) == [0, 0, 0, 2, 2, 2]
     assert report.results[0].scores.count(None) == 3
     log = (tmp_path / "failures.log").read_text()
     assert all(cause in log for cause in ("crashed", "the build failed", "wrong output"))
@@ -100,7 +106,9 @@ def runner(tmp_path_factory):
 
 
 def library(runner, func, pipeline="tvm_passes", options=None):
-    recipe = Recipe(tasks.canonical(func), UNTUNED, runner.target, pipeline, options or Options())
+    recipe = Recipe(
+        tasks.canonical(func), {(): UNTUNED}, runner.target, pipeline, options or Options()
+    )
     return runner.build(recipe)
 
 
@@ -113,8 +121,8 @@ def test_a_candidate_that_hangs_is_stopped_and_the_next_one_runs(runner, monkeyp
     good, hanging = library(runner, transpose()), library(runner, faults.hangs())
     with monkeypatch.context() as patch, pytest.raises(TrialFailed, match=r"timed out after 1 s"):
         patch.setattr(runner, "timeout", 1)
-        runner.score(task, hanging)
-    assert runner.score(task, good) > 0
+        runner.times(task, [hanging], 1)
+    assert runner.times(task, [good], 1)[0][0].median > 0
 
 
 def test_outputs_are_checked_beyond_the_sample_shapes(runner):
@@ -155,35 +163,15 @@ def test_every_candidate_is_built_by_the_chosen_pipeline(
     seen, build = [], runners.Runner.build
 
     def spy(self, recipe):
-        path = build(self, recipe)
+        program = build(self, recipe)
         args = [tvm.runtime.tensor(np.full((8, 8), np.nan, np.float32)) for _ in range(2)]
-        tvm.runtime.load_module(str(path))["main"](*args)
+        tvm.runtime.load_module(str(program.library))["main"](*args)
         seen.append(args[1].numpy()[0, 0] == 1)
-        return path
+        return program
 
     monkeypatch.setattr(runners.Runner, "build", spy)
     autotune.tune(func, "llvm", tmp_path, 2, progress=False, **how)
     assert seen == [nan_equals_itself] * 2
-
-
-def model():
-    batch, builder = tirx.Var("batch", "int64"), relax.BlockBuilder()
-    x = relax.Var("x", relax.TensorType((batch, 4, 16), "float32"))
-    with builder.function("main", [x]):
-        with builder.dataflow():
-            rows = builder.emit(relax.op.reshape(x, (batch * 4, 16)))
-            output = builder.emit_output(relax.op.permute_dims(relax.op.nn.softmax(rows)))
-        builder.emit_func_output(output)
-    return builder.get()
-
-
-def assert_runs_model(device, mod):
-    program = device.build(mod)
-    for batch in (1, 5):
-        x = np.random.default_rng(0).random((batch, 4, 16), np.float32)
-        exp = np.exp(x.reshape(-1, 16))
-        expected = (exp / exp.sum(1, keepdims=True)).T
-        np.testing.assert_allclose(program(x).returned[0], expected, rtol=1e-5)
 
 
 def test_a_relax_model_with_a_symbolic_batch(tmp_path, llvm):
@@ -191,7 +179,7 @@ def test_a_relax_model_with_a_symbolic_batch(tmp_path, llvm):
     assert [(r.name, len(r.scores)) for r in report.results] == [("softmax", 2), ("transpose", 2)]
     applied = autotune.apply(model(), "llvm", tmp_path)
     assert (applied.tuned, applied.missing) == (("softmax", "transpose"), ())
-    assert_runs_model(llvm, applied.mod)
+    assert_runs_model(llvm.build(applied.mod))
 
 
 def test_an_estimate_says_so_everywhere_and_never_passes_for_a_time(tmp_path, capsys, emulator):
@@ -199,10 +187,18 @@ def test_an_estimate_says_so_everywhere_and_never_passes_for_a_time(tmp_path, ca
     report = autotune.tune(model(), emulator.target, tmp_path, 3, **arguments)
     assert report.estimate
     assert "Estimate" in str(report)
-    assert "µs" not in str(report)
+    assert "(estimated µs)" in str(report)
+    assert "(µs)" not in str(report)
     assert "estimate" in capsys.readouterr().err
     assert report.plot.name == "estimate.png"
-    assert [10 < score < 5000 for (score,) in scores(tmp_path, "estimate")] == [True] * 3
+    assert [1e-6 < time < 1e-4 for (time,) in scores(tmp_path, "estimated_time")] == [True] * 3
+    program = emulator.build(
+        modules.scheduled(tasks.canonical(transpose("n", 16)), emulator.target)
+    )
+    profile = Profiler(program)(
+        Sparse((4 * 4096, 16), "float32"), Sparse((16, 4 * 4096), "float32")
+    )
+    assert report.results[0].untuned == pytest.approx(profile.total.estimated_us / 1e6, rel=0.02)
     assert len(ms.database.JSONDatabase(work_dir=str(tmp_path))) == 0
     with pytest.warns(UserWarning, match="no timed record .* softmax, transpose"):
         assert autotune.apply(model(), emulator.target, tmp_path).tuned == ()
@@ -214,7 +210,7 @@ def test_an_estimate_says_so_everywhere_and_never_passes_for_a_time(tmp_path, ca
         ("softmax",),
         True,
     )
-    assert_runs_model(emulator, applied.mod)
+    assert_runs_model(emulator.build(applied.mod))
 
 
 @pytest.mark.skipif(toolchain.gpu() is not None, reason="needs a machine with no GPU")
@@ -235,7 +231,7 @@ def test_on_a_gpu(tmp_path, gpu):
     pytest.importorskip("xgboost")
     report = autotune.tune(model(), gpu.target, tmp_path, 12, shapes=[{"batch": 4096}])
     assert all(0 < result.tuned <= result.untuned < 1 for result in report.results)
-    assert_runs_model(gpu, autotune.apply(model(), gpu.target, tmp_path).mod)
+    assert_runs_model(gpu.build(autotune.apply(model(), gpu.target, tmp_path).mod))
 
 
 @pytest.mark.parametrize(
@@ -269,7 +265,7 @@ def test_a_long_run_trains_the_model_and_stock_tvm_can_use_its_result(tmp_path, 
         return predicted[-1]
 
     monkeypatch.setattr(xgb_model, "_predict", spy)
-    trials = 1 + search.WARM_UP + 8
+    trials = 1 + cost_model.WARM_UP + 8
     report = autotune.tune(matmul(48, 32, 64), "llvm", tmp_path, trials)
     assert report.trials == trials
     assert any(np.ptp(batch) > 0 for batch in predicted)

@@ -174,7 +174,7 @@ class Facts:
 
     def _bare(self, condition: Expr) -> Expr:
         while True:
-            if ir.op_name(condition) in (ir.LIKELY, ir.KEEP):
+            if ir.op_name(condition) in (ir.LIKELY, ir.KEEP, ir.INVARIANT):
                 condition = condition.args[0]
             elif (value := self.value_of(condition)) is not None and not self.reads_memory(value):
                 condition = value

@@ -6,11 +6,13 @@ import warnings
 
 import tvm
 from tvm import tirx
+from tvm.target import Target
 
-from tvm_passes.autotune import schedules, store, targets, tasks
-from tvm_passes.execution import modules
-from tvm_passes.ir.marks import TUNED
-from tvm_passes.pipeline.schedule_passes import schedule_deferred
+from tvm_passes.autotune import schedules, targets, tasks
+from tvm_passes.autotune.manifest import TIME, Manifest
+from tvm_passes.execution.build import OURS, STOCK
+from tvm_passes.rewriting.passes import prim_funcs, with_functions
+from tvm_passes.schedules import unscheduled
 
 _OPAQUE = 8  # Relax's OpPatternKind for a kernel that must not be fused
 
@@ -24,7 +26,7 @@ class Applied:
     missing: tuple[str, ...]
     """These had no record, and keep the untuned schedule."""
     estimate: bool
-    """Whether the schedules were chosen by instruction count, and not by time."""
+    """Whether the schedules were chosen by an estimate, and not by measured time."""
 
 
 def apply(
@@ -34,41 +36,94 @@ def apply(
     *,
     estimate: bool = False,
 ) -> Applied:
-    """Give each kernel its best checked schedule for `target`, and warn of those that have none.
+    """Give each kernel its best checked schedules for `target`, and warn of those that have none.
 
-    Only timed records are used, or with `estimate` only those scored by instruction count.
+    Only timed records are used, or with `estimate` only those scored by an estimate.
     """
-    manifest, target = store.read_manifest(work_dir), targets.resolve(target)
-    measurement = store.INSTRUCTIONS if estimate else store.TIME
-    mod = tasks.as_module(mod, target).clone()
-    tuned, missing = [], []
+    manifest, target = Manifest.of(work_dir), targets.resolve(target)
+    mod, tuned, missing = _looked_up(mod, target, manifest, estimate)
+    defaults = {
+        name: schedules.by_size(tasks.canonical(f), {(): schedules.UNTUNED}, target, OURS, like=f)
+        for name, f in missing.items()
+    }
+    return Applied(_replaced(mod, tuned | defaults), tuple(tuned), tuple(missing), estimate)
+
+
+def for_build(
+    mod: tvm.IRModule, target: Target, work_dir: str | os.PathLike[str], put_off: bool = False
+) -> tvm.IRModule:
+    """`apply` for `pass_context(work_dir=...)`. A kernel with no record is left to the build.
+
+    Estimates are used only if the directory has no times for the target. With `put_off`, the tuned
+    schedules wait for ScheduleKernels, so that a stock build of the result has none of them.
+    """
+    manifest, target = Manifest.of(work_dir), targets.resolve(target)
+    kinds = {entry.measurement for entry in manifest.for_target(target) if entry.best}
+    mod, tuned, _ = _looked_up(mod, target, manifest, estimate=bool(kinds) and TIME not in kinds)
+    if put_off:
+        tuned = {name: unscheduled.put_off(mod[name], func) for name, func in tuned.items()}
+    return _replaced(mod, tuned)
+
+
+def for_command(
+    mod: tvm.IRModule, target: Target, work_dir: str | os.PathLike[str]
+) -> tvm.IRModule:
+    """`apply` for the flag --work-dir. The commands build the result both as stock and as ours.
+
+    They know a GPU only by its architecture, so the directory supplies the rest of the target.
+    """
+    target, entries = targets.resolve(target), Manifest.of(work_dir).entries
+    alike = [e for e in entries if e.best and targets.is_same_gpu(Target(e.target), target)]
+    if newest := max(alike, key=lambda e: (e.measurement == TIME, e.run), default=None):
+        target = Target(newest.target)
+    return for_build(mod, target, work_dir, put_off=True)
+
+
+def _looked_up(
+    given: tasks.Tunable, target: Target, manifest: Manifest, estimate: bool
+) -> tuple[tvm.IRModule, dict[str, tirx.PrimFunc], dict[str, tirx.PrimFunc]]:
+    """A module of kernels, the tuned form of those that have a record, and those that have none."""
+    mod, tuned, missing = _as_tuned(given, target, manifest, estimate), {}, {}
+    if tasks.has_graph(mod):  # the build fuses again, and would make kernels that have no record
+        kept_apart = {var: func.with_attr("op_pattern", _OPAQUE) for var, func in prim_funcs(mod)}
+        mod = with_functions(mod, kept_apart)
     for name, func in tasks.kernels(mod).items():
         if tasks.why_not_tunable(func):
             continue
-        if (entry := manifest.winner(func, target, measurement)) and entry.best:
-            scheduled = schedules.scheduled(entry.task.func, entry.best["trace"], target)
-            tuned.append(name)
+        if entry := manifest.winner(func, target, estimate):
+            stored = entry.task.func
+            tuned[name] = schedules.by_size(stored, entry.traces, target, entry.pipeline, like=func)
         else:
-            scheduled = modules.scheduled(tasks.canonical(func), target)
-            missing.append(name)
-        with target:
-            scheduled = schedule_deferred()(tvm.IRModule({name: scheduled}))[name]
-        mod[name] = _in_place_of(func, scheduled)
-    if modules.is_model(mod):  # the build fuses again, and would make kernels that have no record
-        for var, func in mod.functions_items():
-            if isinstance(func, tirx.PrimFunc):
-                mod[var] = func.with_attr("op_pattern", _OPAQUE)
+            missing[name] = func
     if missing:
-        kind = "estimated" if estimate else "timed"
-        names = ", ".join(missing)
-        warnings.warn(f"{work_dir} has no {kind} record for this target of: {names}", stacklevel=2)
+        kind, names = "estimated" if estimate else "timed", ", ".join(missing)
+        where = manifest.path.parent
+        warnings.warn(f"{where} has no {kind} record for this target of: {names}", stacklevel=3)
     if estimate and tuned:
-        warnings.warn("these schedules rest on an estimate, and were never timed", stacklevel=2)
-    return Applied(mod, tuple(tuned), tuple(missing), estimate)
+        warnings.warn("these schedules rest on an estimate, and were never timed", stacklevel=3)
+    return mod, tuned, missing
 
 
-def _in_place_of(original: tirx.PrimFunc, scheduled: tirx.PrimFunc) -> tirx.PrimFunc:
-    """`scheduled` with the attributes of `original`, and variables that nothing else shares."""
-    func = tasks.deep_copy(tirx.PrimFunc(scheduled.params, scheduled.body, scheduled.ret_type))
-    tuned = {TUNED: True} if TUNED in scheduled.attrs else {}
-    return func.with_attrs({**dict(original.attrs), "tirx.is_scheduled": True, **tuned})
+def _as_tuned(
+    given: tasks.Tunable, target: Target, manifest: Manifest, estimate: bool
+) -> tvm.IRModule:
+    """The module with the kernels that the directory has the most records for.
+
+    The passes change some of a model's kernels. A run with `stock=True` tuned stock's kernels
+    instead, and so did the release that wrote format 1.
+    """
+
+    def recorded(mod: tvm.IRModule) -> int:
+        found = (manifest.winner(func, target, estimate) for func in tasks.kernels(mod).values())
+        return sum(entry is not None for entry in found)
+
+    ours = tasks.as_module(given, target)
+    entries = manifest.for_target(target)
+    may_be_stock = any(e.pipeline == STOCK or (e.best and not e.best.times) for e in entries)
+    if may_be_stock and tasks.has_graph(ours):
+        return max(ours, tasks.as_module(given, target, stock=True), key=recorded)
+    return ours
+
+
+def _replaced(mod: tvm.IRModule, functions: dict[str, tirx.PrimFunc]) -> tvm.IRModule:
+    return with_functions(mod, {mod.get_global_var(name): f for name, f in functions.items()})

@@ -7,12 +7,14 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 
-from tvm_passes.autotune import runners, store, tasks
+from tvm_passes.autotune import runners, tasks
 from tvm_passes.autotune.errors import TuningError
 from tvm_passes.autotune.jobs import Recipe
+from tvm_passes.autotune.manifest import ESTIMATE, Manifest
 from tvm_passes.autotune.schedules import UNTUNED
 from tvm_passes.autotune.targets import TargetLike
 from tvm_passes.autotune.tuner import pipeline_and_options
+from tvm_passes.execution.devices import Program
 from tvm_passes.execution.pool import TrialFailed
 from tvm_passes.options import Options
 
@@ -52,29 +54,32 @@ def compare(
         scorer.start(Path(scratch, "libraries"))
         found, _ = tasks.extract(tasks.as_module(mod, scorer.target), shapes, functions)
         for task in found:
-            libraries: list[Path] = []
+            programs: list[Program] = []
             built = scorer.build_all([_recipe(task, build, scorer) for build in builds.values()])
             try:
-                for label, library in zip(builds, built, strict=True):
+                for label, program in zip(builds, built, strict=True):
                     doing = f"{task.name}, {label}"
-                    if isinstance(library, TrialFailed):
-                        raise library
-                    if libraries:
-                        scorer.check(task, libraries[0], library)
-                    libraries.append(library)
+                    if isinstance(program, TrialFailed):
+                        raise program
+                    if programs:
+                        scorer.check(task, programs[0], program)
+                    programs.append(program)
                 doing = task.name
-                measured = scorer.scores(task, libraries, rounds)
+                measured = [scorer.times(task, programs, 3) for _ in range(rounds)]
             except TrialFailed as failure:
                 raise TuningError(f"{doing}: {failure}") from None
-            scores[task.name] = dict(zip(builds, measured, strict=True))
+            scores[task.name] = {
+                label: [task.mean([time.median for time in times[k]]) for times in measured]
+                for k, label in enumerate(builds)
+            }
     return scores
 
 
 def _recipe(task: tasks.Task, build: Build, runner: runners.Runner) -> Recipe:
-    func, trace = task.func, UNTUNED
+    func, traces = task.func, dict.fromkeys(task.samples, UNTUNED)
     if build.work_dir is not None:
-        entry = store.read_manifest(build.work_dir).winner(func, runner.target, runner.measurement)
-        if entry is None or entry.best is None:
+        estimate = runner.measurement == ESTIMATE
+        if (entry := Manifest.of(build.work_dir).winner(func, runner.target, estimate)) is None:
             raise TuningError(f"{build.work_dir} has no record of {task.name} for this target")
-        func, trace = entry.task.func, entry.best["trace"]
-    return Recipe(func, trace, runner.target, *pipeline_and_options(build.stock, build.options))
+        func, traces = entry.task.func, entry.traces
+    return Recipe(func, traces, runner.target, *pipeline_and_options(build.stock, build.options))

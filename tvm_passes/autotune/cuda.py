@@ -1,4 +1,4 @@
-"""Sketches for CUDA that hold for every size."""
+"""Sketches for the CUDA kernels that no family takes, such as convolutions and pooling."""
 
 from collections.abc import Sequence
 
@@ -17,7 +17,6 @@ from tvm_passes.autotune.blocks import (
     nest,
     place,
     remaining_stages,
-    row_structure,
     worth_tiling,
 )
 
@@ -35,30 +34,12 @@ def separate(sch: Schedule, *, cooperate: bool) -> None:
         elif cooperate and loops.reduce:
             sch.bind(fuse(sch, loops.spatial), "blockIdx.x")
             _across_threads(sch, loops.reduce, [choose(sch, THREADS)])
-        elif cooperate and loops.transposed_read:
-            _transpose(sch, loops, *loops.transposed_read)
         else:
             (_thread_reduction if loops.reduce else _elementwise)(sch, loops)
             continue
         cooperated = True
     if cooperate and not cooperated:
         raise NotApplicable
-
-
-def rows(sch: Schedule) -> None:
-    """Softmax and normalisations: one kernel, with a thread block for each row."""
-    inline(sch, into_reductions=True)
-    producers, output, depth = row_structure(sch)
-    threads = choose(sch, THREADS)
-    for block in reversed(producers):
-        sch.set_scope(block, 0, "shared")
-        inner = place(sch, block, output.spatial[depth - 1])
-        _across_threads(sch, inner[depth:], [threads])
-    _across_threads(sch, output.spatial[depth:], [threads])
-    row = fuse(sch, output.spatial[:depth])
-    sch.bind(row, "blockIdx.x")
-    sch.annotate(row, "pragma_auto_unroll_max_step", choose(sch, (0, 16, 64, 256)))
-    sch.annotate(row, "pragma_unroll_explicit", 1)
 
 
 def _across_threads(sch: Schedule, loops: Sequence[LoopRV], threads: Sequence[Factor]) -> None:
@@ -72,16 +53,10 @@ def _across_threads(sch: Schedule, loops: Sequence[LoopRV], threads: Sequence[Fa
 
 
 def _elementwise(sch: Schedule, loops: Nest) -> None:
-    """Decides the block size, the elements for each thread, and the vector width."""
-    width = factor(sch, loops.spatial[-1], (1, 2, 4))
-    vectors, lanes = sch.split(fuse(sch, loops.spatial), [None, width])
-    factors = [None, choose(sch, (1, 2, 4, 8)), choose(sch, THREADS)]
-    block, step, thread = sch.split(vectors, factors)
-    sch.reorder(thread, step)
+    """A stage beside a reduction that could not be inlined: an element for each thread."""
+    block, thread = sch.split(fuse(sch, loops.spatial), [None, choose(sch, THREADS)])
     sch.bind(block, "blockIdx.x")
     sch.bind(thread, "threadIdx.x")
-    sch.unroll(step)
-    sch.vectorize(lanes)
 
 
 def _thread_reduction(sch: Schedule, loops: Nest) -> None:
@@ -101,22 +76,6 @@ def _thread_reduction(sch: Schedule, loops: Nest) -> None:
         place(sch, copy_out, thread, after=True)
         absorb_epilogue(sch, copy_out)
     sch.decompose_reduction(loops.block, loops.reduce[0])
-
-
-def _transpose(sch: Schedule, loops: Nest, read_index: int, along: int) -> None:
-    """Turn a tile in shared memory, so that both the reads and the writes are coalesced."""
-    read, write = loops.spatial[along], loops.spatial[-1]
-    others = [loop for index, loop in enumerate(loops.spatial[:-1]) if index != along]
-    tile = sch.cache_read(loops.block, read_index, "shared")
-    read_outer, read_inner = sch.split(read, [None, choose(sch, (16, 32, 64))])
-    write_outer, write_inner = sch.split(write, [None, choose(sch, (16, 32, 64))])
-    sch.reorder(*others, read_outer, write_outer, read_inner, write_inner)
-    threads = [choose(sch, THREADS[1:-1])]
-    _across_threads(sch, place(sch, tile, write_outer), threads)
-    _across_threads(sch, [read_inner, write_inner], threads)
-    sch.bind(fuse(sch, [*others, read_outer, write_outer]), "blockIdx.x")
-    # An odd row length spreads a column over the memory banks.
-    sch.storage_align(tile, 0, axis=-2, factor=32, offset=1)
 
 
 def _shared_tiles(sch: Schedule, loops: Nest) -> None:

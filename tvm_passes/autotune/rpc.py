@@ -2,6 +2,7 @@
 
 import dataclasses
 import errno
+import functools
 import ipaddress
 import itertools
 import os
@@ -10,18 +11,22 @@ import struct
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, NoReturn, Self
 
+import numpy as np
+import tvm
 import tvm_ffi
 from tvm.rpc import base, server
 from tvm.s_tir.meta_schedule.runner import RPCConfig
 
-from tvm_passes.autotune.jobs import Site, gpu_seconds
-from tvm_passes.execution import toolchain
+from tvm_passes.autotune.jobs import Site
+from tvm_passes.execution import tensors, timing, toolchain
+from tvm_passes.execution.devices import Program
+from tvm_passes.execution.timing import Time
 
 LOOPBACK = "127.0.0.1"
 _TIMER = "tvm_passes.gpu_seconds"
+_SAMPLES = 3  # that our timer takes for each request
 _SERVER = """\
 import sys
 sys.path[:] = {path!r}
@@ -74,8 +79,10 @@ def count_servers(tracker: Tracker) -> int:
 class Remote(Site):
     """The server that this worker process has reserved, from `reserve` until `release`."""
 
-    in_host_memory = False
     _session: Any = None
+
+    def __init__(self, is_cuda: bool) -> None:
+        self._is_cuda = is_cuda
 
     @staticmethod
     def reserve(tracker: Tracker, timeout: int) -> None:
@@ -83,25 +90,48 @@ class Remote(Site):
         config = RPCConfig(tracker.host, tracker.port, tracker.key, session_timeout_sec=timeout)
         Remote._session = config.connect_server()
 
-    @property
-    def device(self) -> Any:
-        return Remote._session.cuda() if self.kind == "cuda" else Remote._session.cpu()
+    def outputs(self, program: Program, args: Sequence[Any]) -> list[Any]:
+        placed = self._placed(args)
+        self._load(program)["main"](*placed)
+        self._device.sync()
+        pairs = zip(args, placed, strict=True)
+        return [tensor.numpy() if isinstance(arg, np.ndarray) else arg for arg, tensor in pairs]
 
-    def load(self, library: Path) -> Any:
+    def times(self, programs: Sequence[Program], args: Sequence[Any], rounds: int) -> list[Time]:
+        placed = self._placed(args)
+        samplers = {
+            str(number): functools.partial(self._seconds, self._load(program), placed)
+            for number, program in enumerate(programs)
+        }
+        return list(timing.interleaved(samplers, rounds).values())
+
+    @property
+    def _device(self) -> Any:
+        return Remote._session.cuda() if self._is_cuda else Remote._session.cpu()
+
+    def _placed(self, args: Sequence[Any]) -> list[Any]:
+        return [tensors.to_tvm(arg, self._device) for arg in args]
+
+    def _load(self, program: Program) -> Any:
         # A server unpacks each name once, so a library that is loaded twice needs two.
         name = f"library{next(_uploads)}.tar"
-        Remote._session.upload(str(library), name)
+        Remote._session.upload(str(program.library), name)
         return Remote._session.load_module(name)
 
-    def seconds(self, module: Any, args: Sequence[Any]) -> float:
+    def _seconds(self, module: Any, placed: Sequence[Any]) -> float:
         """By our timer on a GPU, unless the server is TVM's own and has none."""
-        if self.kind == "cuda":
+        if self._is_cuda:
             try:
                 timer = Remote._session.get_function(_TIMER)
             except AttributeError:
-                return self.evaluated(module, args)
-            return float(timer(module, *args))
-        return self.evaluated(module, args)
+                return self.by_tvms_timer(module, placed)
+            return float(timer(module, *placed))
+        return self.by_tvms_timer(module, placed)
+
+    def by_tvms_timer(self, module: Any, placed: Sequence[Any]) -> float:
+        """It calls back to back on one set of buffers."""
+        timer = module.time_evaluator("main", self._device, number=1, min_repeat_ms=20)
+        return float(timer(*placed).mean)
 
     def release(self) -> None:
         Remote._session = None
@@ -165,4 +195,4 @@ def serve_here(descriptor: int, tracker: Tracker) -> None:
 
 
 def _gpu_seconds(module: Any, *args: Any) -> float:
-    return gpu_seconds(module["main"], *args)
+    return timing.of_functions({"": module["main"]}, args, tvm.cuda(), _SAMPLES)[""].median

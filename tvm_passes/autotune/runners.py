@@ -1,11 +1,14 @@
 """Build candidates in parallel, and score them on a local device, over RPC, or by estimate."""
 
+import dataclasses
 import functools
 import math
+import re
 import shutil
 import tempfile
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from pathlib import Path
@@ -14,19 +17,31 @@ from typing import Any, Literal, TypeVar
 from tvm.target import Target
 
 from tvm_passes.autotune import jobs, rpc, shapes, targets
-from tvm_passes.autotune.errors import TuningError
+from tvm_passes.autotune.errors import TuningError, machine_failed
+from tvm_passes.autotune.manifest import ESTIMATE, TIME
 from tvm_passes.autotune.rpc import Tracker
 from tvm_passes.autotune.search import cores
 from tvm_passes.autotune.shapes import Point
-from tvm_passes.autotune.store import INSTRUCTIONS, TIME
 from tvm_passes.autotune.tasks import Task
-from tvm_passes.execution import emulator, toolchain
+from tvm_passes.execution import profiler, toolchain
+from tvm_passes.execution.devices import Device, Program
 from tvm_passes.execution.pool import Pool, TimedOut, TrialFailed
+from tvm_passes.execution.timing import Time
 
 RunnerLike = Literal["local", "estimate"] | Tracker
 T = TypeVar("T")
 R = TypeVar("R")
 _SMALL = 1 << 20  # elements: a check of this size is cheap, whatever the samples are
+# How the system, the linker, C++, NumPy and CUDA say that the machine has run out of something.
+_EXHAUSTED = re.compile(
+    "no space left on device|disk quota exceeded|too many open files|cannot allocate memory"
+    "|out.of.memory|memory exhausted|bad_alloc|MemoryError|unable to allocate",
+    re.IGNORECASE,
+)
+
+
+class WrongOutput(TrialFailed):
+    pass
 
 
 class Runner:
@@ -37,24 +52,20 @@ class Runner:
 
     def __init__(self, target: Target, timeout: float) -> None:
         self.target, self.timeout = target, timeout
-        self._site = self._make_site()
-        self._on_local_gpu = type(self._site) is jobs.Site and targets.is_cuda(target)
-        self._pool = Pool(self._setup())
+        self._site = jobs.Site()
+        self._device = Device(self._cuda_device() if targets.is_cuda(target) else "llvm")
+        self._pool = Pool(self._device)
         self._scratch: Path | None = None
         self._points: dict[Task, list[Point]] = {}
         self._choosing_points = threading.Lock()
 
-    def _make_site(self) -> jobs.Site:
-        if targets.is_cuda(self.target) and toolchain.gpu() is None:
+    def _cuda_device(self) -> str:
+        if toolchain.gpu() is None:
             raise TuningError(
                 "no GPU was found, so nothing can be timed for cuda. Use the servers of an RPC "
-                "tracker, or ask for an estimate by instruction count (--estimate, or "
-                'runner="estimate")'
+                'tracker, or ask for an estimate (--estimate, or runner="estimate")'
             )
-        return jobs.Site(self.target.kind.name)
-
-    def _setup(self) -> Callable[[], object]:
-        return toolchain.gpu_present if self._on_local_gpu else int
+        return "gpu"
 
     def slots(self) -> int:
         """How many candidates can be scored at once."""
@@ -72,40 +83,39 @@ class Runner:
             shutil.rmtree(self._scratch, ignore_errors=True)
             self._scratch = None
 
-    def build(self, recipe: jobs.Recipe) -> Path:
+    def build(self, recipe: jobs.Recipe) -> Program:
         library = Path(tempfile.mkdtemp(dir=self._scratch), f"library{self._suffix}")
         try:
-            self._pool.call(self.timeout, jobs.build, recipe, library, self._on_local_gpu)
+            return self._pool.call(self.timeout, jobs.build, recipe, self._device, library)
         except TrialFailed as failure:
+            shutil.rmtree(library.parent, ignore_errors=True)
+            _stop_if_exhausted(failure)
             raise TrialFailed(f"the build failed: {failure}") from None
-        return library
 
-    def build_all(self, recipes: Sequence[jobs.Recipe]) -> list[Path | TrialFailed]:
+    def build_all(self, recipes: Sequence[jobs.Recipe]) -> list[Program | TrialFailed]:
         built = dict(in_parallel(lambda i: self.build(recipes[i]), range(len(recipes)), cores()))
         return [built[index] for index in range(len(recipes))]
 
-    def discard(self, library: Path) -> None:
-        shutil.rmtree(library.parent, ignore_errors=True)
+    def discard(self, program: Program) -> None:
+        shutil.rmtree(program.library.parent, ignore_errors=True)
 
-    def score(self, task: Task, library: Path) -> float:
-        return self.scores(task, [library], 1)[0][0]
+    def times(self, task: Task, programs: Sequence[Program], rounds: int) -> list[list[Time]]:
+        """For each program, its time at each sample. They take turns for `rounds` rounds."""
+        limit = self.timeout * len(programs) * math.ceil(rounds / 3)
+        return self._run(limit, jobs.times, task, programs, rounds)
 
-    def scores(self, task: Task, libraries: Sequence[Path], rounds: int) -> list[list[float]]:
-        """Each library's score in each round, interleaved."""
-        limit = self.timeout * len(libraries) * rounds
-        return self._run(limit, jobs.times, task, libraries, rounds)
-
-    def check(self, task: Task, untuned: Path, library: Path) -> None:
-        """Raise TrialFailed unless `library` computes what `untuned` does."""
+    def check(self, task: Task, untuned: Program, program: Program) -> None:
+        """Raise TrialFailed unless `program` computes what `untuned` does."""
         with self._choosing_points:
             if task not in self._points:
                 self._points[task] = self._check_points(task, self._usable_points(task, untuned))
-        self._compare(task, self._points[task], untuned, library)
+        self._compare(task, self._points[task], untuned, program)
 
-    def _compare(self, task: Task, points: Sequence[Point], untuned: Path, library: Path) -> None:
-        self._run(2 * self.timeout, jobs.check, task, points, untuned, library)
+    def _compare(self, task: Task, at: Sequence[Point], untuned: Program, program: Program) -> None:
+        if wrong := self._run(2 * self.timeout, jobs.difference, task, at, untuned, program):
+            raise WrongOutput(f"wrong output: {wrong}")
 
-    def _usable_points(self, task: Task, untuned: Path) -> list[Point]:
+    def _usable_points(self, task: Task, untuned: Program) -> list[Point]:
         """The awkward sizes at which the function is defined, as far as the untuned build shows."""
 
         def works(points: Sequence[Point]) -> bool:
@@ -124,36 +134,58 @@ class Runner:
         return list(dict.fromkeys([*awkward, *task.samples]))
 
     def _run(self, timeout: float, job: Callable[..., T], *args: Any) -> T:
+        try:
+            return self._call(timeout, job, *args)
+        except TrialFailed as failure:
+            _stop_if_exhausted(failure)
+            raise
+
+    def _call(self, timeout: float, job: Callable[..., T], *args: Any) -> T:
         return self._pool.call(timeout, _at, self._site, job, *args)
 
 
 class EstimateRunner(Runner):
-    """Counts the instructions of CUDA kernels, and checks their values on the emulator."""
+    """Scores CUDA by the profiler's estimated time, and checks its values on the emulator."""
 
-    measurement = INSTRUCTIONS
+    measurement = ESTIMATE
 
-    def _make_site(self) -> jobs.Site:
-        if not targets.is_cuda(self.target):
-            raise ValueError("only cuda can be scored by instruction count; llvm is always timed")
-        toolchain.cuda_target(str(self.target.attrs["arch"]))  # NVRTC is there, and knows it
-        return jobs.Emulator("cuda")
+    def __init__(self, target: Target, timeout: float) -> None:
+        if not targets.is_cuda(target):
+            raise ValueError("only cuda can be scored by an estimate; llvm is always timed")
+        self._card = _card_for(str(target.attrs["arch"]))
+        self._known: dict[Path, list[Time]] = {}  # an estimate is the same every time
+        super().__init__(target, timeout)
 
-    def _setup(self) -> Callable[[], object]:
-        return emulator.install
+    def _cuda_device(self) -> str:
+        return "emulator"
 
     def slots(self) -> int:
         return cores()
 
-    def scores(self, task: Task, libraries: Sequence[Path], rounds: int) -> list[list[float]]:
-        arch = str(self.target.attrs["arch"])
-        counts = [self._run(self.timeout, jobs.instructions, task, one, arch) for one in libraries]
-        return [[count] * rounds for count in counts]
+    def times(self, task: Task, programs: Sequence[Program], rounds: int) -> list[list[Time]]:
+        for program in programs:
+            if program.library not in self._known:
+                found = self._run(self.timeout, jobs.estimates, task, program, self._card)
+                self._known[program.library] = found
+        return [self._known[program.library] for program in programs]
 
     def _check_points(self, task: Task, awkward: list[Point]) -> list[Point]:
         """The emulator is slow, so small shapes stand in for the samples where there are any."""
         size = functools.partial(shapes.elements, task.func)
-        small = awkward[:2] + [point for point in awkward[2:] if size(point) <= _SMALL // 8]
+        small = awkward[:3] + [point for point in awkward[3:] if size(point) <= _SMALL // 8]
         return small or [min(task.samples, key=size)]
+
+
+def _card_for(arch: str) -> profiler.Card:
+    """The profiler's card for an architecture, or the nearest one that it has."""
+    toolchain.cuda_target(arch)  # raises unless NVRTC is there, and knows it
+    try:
+        return dataclasses.replace(profiler.card_for(arch), arch=arch)
+    except profiler.NotProfiled:
+        number = int(arch.removeprefix("sm_").rstrip("af"))
+        card = min(profiler.CARDS, key=lambda c: abs(int(c.arch.removeprefix("sm_")) - number))
+        warnings.warn(f"no card is known for {arch}: estimating the {card.name}", stacklevel=2)
+        return card
 
 
 class RpcRunner(Runner):
@@ -164,10 +196,10 @@ class RpcRunner(Runner):
 
     def __init__(self, target: Target, timeout: float, tracker: Tracker) -> None:
         super().__init__(target, timeout)
-        self._tracker = tracker
+        self._tracker, self._site = tracker, rpc.Remote(targets.is_cuda(target))
 
-    def _make_site(self) -> jobs.Site:
-        return rpc.Remote(self.target.kind.name)
+    def _cuda_device(self) -> str:
+        return "emulator"  # nothing runs here, and the servers compile the CUDA source
 
     def slots(self) -> int:
         deadline = time.monotonic() + self._GRACE
@@ -182,7 +214,7 @@ class RpcRunner(Runner):
                 raise TuningError(f"no RPC server is left: {problem}. Finished trials are kept")
             self._pool.wait(0.5)
 
-    def _run(self, timeout: float, job: Callable[..., T], *args: Any) -> T:
+    def _call(self, timeout: float, job: Callable[..., T], *args: Any) -> T:
         # Waiting for a server is not the candidate's fault, so it is no part of the trial.
         deadline, refusals = time.monotonic() + max(60, 10 * self.timeout), 0
         with self._pool.worker() as worker:
@@ -237,6 +269,13 @@ def in_parallel(
         executor.shutdown(wait=False, cancel_futures=True)
     if stop:
         raise stop
+
+
+def _stop_if_exhausted(failure: TrialFailed) -> None:
+    """A full disk or a lack of memory says nothing about the candidate that met it."""
+    for line in str(failure).splitlines():
+        if _EXHAUSTED.search(line):
+            raise machine_failed(line.strip()) from None
 
 
 def _at(site: jobs.Site, job: Callable[..., T], *args: Any) -> T:

@@ -4,10 +4,11 @@ MetaSchedule's own loop stores a batch only once all of it has run, stores failu
 restarts its budget, so `tuner` drives the search in its place.
 """
 
+import collections
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,12 +19,16 @@ from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.meta_schedule import _ffi_api
 from tvm.target import Target
 
-from tvm_passes.autotune import shapes, space, targets
+from tvm_passes.autotune import families, shapes, space, targets
+from tvm_passes.autotune.cost_model import CostModel
 from tvm_passes.autotune.schedules import UNTUNED, TraceJSON, as_json, replay
-from tvm_passes.autotune.store import Entry, Trial
+from tvm_passes.autotune.shapes import Point
+from tvm_passes.autotune.store import Trial
+from tvm_passes.autotune.tasks import Task
+from tvm_passes.options import Options
+from tvm_passes.schedules.parameters import as_text
 
 BATCH = 16
-WARM_UP = 32  # trials before the model is trusted
 _POPULATION = 64
 
 
@@ -33,74 +38,112 @@ def cores() -> int:
     return os.cpu_count() or 1
 
 
-class CostModel:
-    """One xgboost model for all tasks. It is trained only when it is about to be used."""
-
-    def __init__(self) -> None:
-        self.model: Any = ms.cost_model.XGBModel(
-            num_warmup_samples=WARM_UP, num_tuning_cores=min(cores(), 4)
-        )
-        self._waiting: dict[ms.TuneContext, list[tuple[Schedule, float | None]]] = {}
-        self._count = 0
-
-    def observe(self, context: ms.TuneContext, sch: Schedule, score: float | None) -> None:
-        self._waiting.setdefault(context, []).append((sch, score))
-        self._count += 1
-
-    def train(self) -> None:
-        while self._count >= WARM_UP and self._waiting:
-            context, trials = self._waiting.popitem()
-            candidates = [ms.MeasureCandidate(sch, []) for sch, _ in trials]
-            results = [ms.runner.RunnerResult([s] if s else None, None) for _, s in trials]
-            self.model.update(context, candidates, results)
-
-
 class Search:
-    """The search for one task. It goes on from the trials that it is told of."""
+    """The search for one task. It goes on from the trials that it is told of.
 
-    def __init__(self, entry: Entry, target: Target, model: CostModel) -> None:
-        func, self._mod, self._model = entry.task.func, entry.concrete, model
+    A schedule that is good at the largest sample may be poor at the smallest, and MetaSchedule
+    searches at one shape. So there are searches at up to three samples, which take turns.
+    """
+
+    def __init__(self, task: Task, target: Target, options: Options, model: CostModel) -> None:
         if not targets.is_cuda(target):
             target = targets.with_defaults(target, {"num-cores": cores()})
-        self._database = ms.database.MemoryDatabase()
-        self._workload = self._database.commit_workload(self._mod)
+        self._func = task.concrete(task.largest)["main"]
         self._seen: set[int] = set()
-        self._ready: list[TraceJSON] = []
+        self._streams: list[_Stream] = []
+        texts = list(map(as_text, families.candidates(task.func, target, options)))
+        ordered = sorted(task.samples, key=lambda point: shapes.elements(task.func, point))
         with _interrupts_deferred():
-            self._context = _context(self._mod, target, space.generator(func, target))
-            designs = space.sketches(func, target)
-            if not shapes.variables(func):
-                designs += self._context.generate_design_space()
-            self._exhausted = not designs
-            if designs:
-                self._context.pre_tuning(2**30, BATCH, designs, self._database, model.model)
+            sketches = [] if texts else space.sketches(task.func, target)
+            for point in dict.fromkeys([task.largest, ordered[0], ordered[len(ordered) // 2]]):
+                if texts:
+                    self._streams.append(_Stream(task, point, target, model, texts=texts))
+                if sketches or not point:  # with constant shapes, MetaSchedule has rules too
+                    self._streams.append(_Stream(task, point, target, model, sketches=sketches))
+        self._turns = collections.deque(self._streams)
 
     def observe(self, trial: Trial) -> None:
-        if trial.trace == UNTUNED:
-            return
-        try:
-            sch = replay(self._mod["main"], trial.trace)
-        except (ValueError, ScheduleError, tvm.error.InternalError):
-            return  # a record that was edited, or that this TVM can no longer replay
-        self._seen.add(tvm_ffi.structural_hash(sch.mod))
-        self._model.observe(self._context, sch, trial.score)
-        if trial.score is not None:
-            record = ms.database.TuningRecord(sch.trace, self._workload, [float(trial.score)])
-            self._database.commit_tuning_record(record)
+        if trial.trace != UNTUNED and (sch := _replayed(self._func, trial.trace)):
+            self._seen.add(tvm_ffi.structural_hash(sch.mod))
+            for stream in self._streams:
+                stream.observe(trial)
 
-    def propose(self, count: int) -> list[TraceJSON]:
+    def propose(self, count: int, first: Sequence[TraceJSON] = ()) -> list[TraceJSON]:
         """Up to `count` schedules that have not been tried, and none once there are no more."""
-        while len(self._ready) < count and not self._exhausted:
+        found = [trace for trace in first if trace != UNTUNED and self._is_new(trace)][:count]
+        while len(found) < count and self._turns:
+            stream = self._turns.popleft()
+            if (trace := next(filter(self._is_new, stream.proposals), None)) is not None:
+                found.append(trace)
+                self._turns.append(stream)
+        return found
+
+    def _is_new(self, trace: TraceJSON) -> bool:
+        sch = _replayed(self._func, trace)
+        if sch is None or (key := tvm_ffi.structural_hash(sch.mod)) in self._seen:
+            return False
+        self._seen.add(key)
+        return True
+
+
+class _Stream:
+    """One evolutionary search at one sample: of a family's `texts`, or else of `sketches`."""
+
+    def __init__(
+        self,
+        task: Task,
+        point: Point,
+        target: Target,
+        model: CostModel,
+        texts: Sequence[str] = (),
+        sketches: Sequence[Schedule] = (),
+    ) -> None:
+        self._task, self._model, self._is_of_family = task, model, bool(texts)
+        self._mod = task.concrete(point)
+        # The largest sample stands for the weighted mean, which is all that format 1 stored.
+        self._sample = None if point == task.largest else list(task.samples).index(point)
+        self._database = ms.database.MemoryDatabase()
+        self._workload = self._database.commit_workload(self._mod)
+        named = {text: families.design(self._mod, text) for text in texts}
+        generator = space.family_generator(named) if named else space.generator(task.func, target)
+        self._context = _context(self._mod, target, generator)
+        designs = [*named.values(), *sketches]
+        if not point and not texts:
+            designs += self._context.generate_design_space()
+        if designs:
+            self._context.pre_tuning(2**30, BATCH, designs, self._database, model.model)
+        self.proposals = self._proposals() if designs else iter(())
+
+    def _proposals(self) -> Iterator[TraceJSON]:
+        while True:
             with _interrupts_deferred():
                 self._model.train()
                 candidates: Any = self._context.generate_measure_candidates()
-            self._exhausted = candidates is None
-            for candidate in candidates or []:
-                if (key := tvm_ffi.structural_hash(candidate.sch.mod)) not in self._seen:
-                    self._seen.add(key)
-                    self._ready.append(as_json(candidate.sch.trace))
-        batch, self._ready = self._ready[:count], self._ready[count:]
-        return batch
+            if candidates is None:
+                return
+            yield from (as_json(candidate.sch.trace) for candidate in candidates)
+
+    def observe(self, trial: Trial) -> None:
+        if (families.named_in(trial.trace) is not None) != self._is_of_family:
+            return
+        score = trial.score(self._task)
+        if self._sample is not None and trial.times:
+            if len(trial.times) < len(self._task.samples):
+                return
+            score = trial.times[self._sample]
+        if sch := _replayed(self._mod["main"], trial.trace):
+            self._model.observe(self._context, sch, score)
+            if score is not None:
+                record = ms.database.TuningRecord(sch.trace, self._workload, [score])
+                self._database.commit_tuning_record(record)
+
+
+def _replayed(func: Any, trace: TraceJSON) -> Any:
+    """None for a trace that was edited, or that does not suit these sizes."""
+    try:
+        return replay(func, trace)
+    except (ValueError, ScheduleError, tvm.error.InternalError):
+        return None
 
 
 def _context(mod: tvm.IRModule, target: Target, generator: ms.SpaceGenerator) -> ms.TuneContext:

@@ -102,12 +102,18 @@ def is_valid(func: tirx.PrimFunc, point: Point) -> bool:
 
 
 def awkward_points(func: tirx.PrimFunc, like: Point) -> list[Point]:
-    """Points that no tile divides: all ones, small primes, and primes beyond a small tile.
+    """Points that few tiles divide: all ones, small primes, and primes beyond a small tile.
 
+    One has multiples of 16, since only those reach the kernels that use vectors.
     Sizes keep the order that they have in `like`, in case the function relies on it.
     """
     ranks = [sorted(set(like)).index(size) for size in like]
-    choices: Sequence[Sequence[int]] = ([1], [3, 5, 7, 11, 13], [17, 19, 37, 41, 43])
+    choices: Sequence[Sequence[int]] = (
+        [1],
+        [3, 5, 7, 11, 13],
+        [16, 48] if len(like) <= 3 else [16],
+        [17, 19, 37, 41, 43],
+    )
     if len(like) <= 2:
         choices = (*choices, [67, 131])
     points = [tuple(sizes[min(rank, len(sizes) - 1)] for rank in ranks) for sizes in choices]

@@ -1,9 +1,13 @@
-"""The design space of a function: our sketches, and for constant shapes MetaSchedule's as well."""
+"""The schedules that a search may try, and the ways in which it changes one into another.
+
+A function gets the candidates of its family if it has one, and our sketches if not. With constant
+shapes it gets MetaSchedule's own rules as well.
+"""
 
 import functools
 import itertools
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import tvm
@@ -15,9 +19,9 @@ from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.schedule import Trace
 from tvm.target import Target
 
-from tvm_passes.autotune import cpu, cuda, shapes, targets
+from tvm_passes.autotune import cpu, cuda, families, shapes, targets
 from tvm_passes.autotune.blocks import NotApplicable
-from tvm_passes.autotune.schedules import load_tensor_intrinsics
+from tvm_passes.autotune.schedules import as_json, load_tensor_intrinsics
 
 _CPU: list[Callable[[Schedule], None]] = [
     functools.partial(sketch, into_reductions=into_reductions, parallel=parallel)
@@ -28,7 +32,6 @@ _CPU: list[Callable[[Schedule], None]] = [
 _CUDA: list[Callable[[Schedule], None]] = [
     functools.partial(cuda.separate, cooperate=False),
     functools.partial(cuda.separate, cooperate=True),
-    cuda.rows,
 ]
 
 
@@ -64,6 +67,12 @@ def generator(func: tirx.PrimFunc, target: Target) -> ms.SpaceGenerator:
     return ms.space_generator.PostOrderApply(None, kind, kind, mutators)
 
 
+def family_generator(designs: Mapping[str, Any]) -> ms.SpaceGenerator:
+    """For a family's candidates, by their text. Each is complete, and needs no finishing step."""
+    mutators: Any = {_MutateParameters({text: sch.trace for text, sch in designs.items()}): 1.0}
+    return ms.space_generator.PostOrderApply(None, [], [], mutators)
+
+
 def _has_narrow_products(func: tirx.PrimFunc) -> bool:
     """Whether a reduction reads two narrow inputs, so that tensor instructions may apply."""
     blocks: list[Any] = []
@@ -97,3 +106,24 @@ class _MutateChoice(ms.mutator.PyMutator):
 
     def clone(self) -> Any:
         return _MutateChoice()
+
+
+@derived_object
+class _MutateParameters(ms.mutator.PyMutator):
+    """Move to one of the family's candidates that differ from this one in the fewest words."""
+
+    def __init__(self, traces: Mapping[str, Trace]) -> None:
+        self._traces = traces
+
+    def _initialize_with_tune_context(self, context: ms.TuneContext) -> None:
+        pass
+
+    def apply(self, trace: Any, _: Any) -> Trace | None:
+        words = set((families.named_in(as_json(trace)) or "").split())
+        distances = {text: len(words ^ set(text.split())) for text in self._traces}
+        if not (least := min(filter(None, distances.values()), default=0)):
+            return None
+        return self._traces[random.choice([t for t, d in distances.items() if d == least])]
+
+    def clone(self) -> Any:
+        return _MutateParameters(self._traces)

@@ -1,6 +1,6 @@
-"""The work directory: MetaSchedule's JSON database, and a manifest that says what it means.
+"""The work directory: MetaSchedule's JSON database, beside the manifest that says what it means.
 
-docs/tuning.md specifies the format. Three things keep it whole under a kill at any moment:
+Three things keep it whole under a kill at any moment:
 
 - The manifest is replaced atomically, and written before anything that refers to it.
 - A workload file holds nothing that the manifest does not, so it can always be written again.
@@ -18,100 +18,32 @@ from pathlib import Path
 from typing import Any
 
 import tvm
-from tvm import tirx
 from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
-from tvm_passes.autotune import files, shapes, targets
+from tvm_passes.autotune import files, manifest, shapes, targets
 from tvm_passes.autotune.errors import TuningError
-from tvm_passes.autotune.schedules import UNTUNED, TraceJSON
-from tvm_passes.autotune.tasks import Task, same_function
+from tvm_passes.autotune.manifest import ESTIMATE, INSTRUCTIONS, TIME, Best, Entry, Manifest
+from tvm_passes.autotune.schedules import TraceJSON
+from tvm_passes.autotune.tasks import Task
 from tvm_passes.execution.files import write_whole
 from tvm_passes.options import Options
 
-FORMAT = 1
-MANIFEST = "tvm_passes.json"
-TIME, INSTRUCTIONS = "time", "instructions"
-# Stock TVM opens the `database` files of a directory, and so never takes a count for a time.
-_PREFIXES = {TIME: "database", INSTRUCTIONS: "estimate"}
+# Each kind of measurement has its own files. Stock TVM opens only those named `database`.
+_PREFIXES = {TIME: "database", ESTIMATE: "estimated_time", INSTRUCTIONS: "estimate"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
     trace: TraceJSON
-    score: float | None
-    """Seconds or instructions, or None if the trial failed."""
+    times: tuple[float, ...] = ()
+    """Seconds at each sample, or none if the trial failed. Format 1 has only their mean."""
 
-
-@dataclasses.dataclass(eq=False)
-class Entry:
-    """A task under the conditions of its measurements. The fields are the manifest's."""
-
-    name: str
-    measurement: str
-    workload: int
-    target: dict[str, Any]
-    pipeline: str
-    options: dict[str, bool]
-    variables: list[str]
-    samples: list[dict[str, Any]]
-    run: int
-    best: dict[str, Any] | None
-    function: dict[str, Any]
-
-    @functools.cached_property
-    def task(self) -> Task:
-        """The task as it was first stored. Traces name the blocks of this very function."""
-        func: Any = tvm.ir.load_json(json.dumps(self.function))
-        return Task(self.name, func, {tuple(s["sizes"]): s["weight"] for s in self.samples})
-
-    @functools.cached_property
-    def concrete(self) -> tvm.IRModule:
-        """The workload as MetaSchedule sees it."""
-        func = shapes.specialized(self.task.func, self.task.largest)
-        return tvm.IRModule({"main": func.with_attr("tirx.noalias", True)})
-
-
-class Manifest:
-    """What a work directory holds. Reading it needs no lock and changes nothing."""
-
-    def __init__(self, directory: Path) -> None:
-        self.path = directory / MANIFEST
-        self.entries = self._read() if self.path.exists() else []
-
-    def _read(self) -> list[Entry]:
-        try:
-            document = json.loads(self.path.read_bytes())
-            if (version := document["format"]) > FORMAT:
-                raise TuningError(
-                    f"{self.path} has format version {version}, and this tvm-passes reads only "
-                    f"up to version {FORMAT}; upgrade tvm-passes"
-                )
-            names = [field.name for field in dataclasses.fields(Entry)]
-            return [Entry(*(task[name] for name in names)) for task in document["tasks"]]
-        except (ValueError, KeyError, TypeError) as error:
-            raise TuningError(f"{self.path} is damaged: {error!r}") from None
-
-    def write(self) -> None:
-        names = [field.name for field in dataclasses.fields(Entry)]
-        tasks = [{name: getattr(entry, name) for name in names} for entry in self.entries]
-        write_whole(self.path, files.encode({"format": FORMAT, "tasks": tasks}))
-
-    def matching(self, func: tirx.PrimFunc, target: Target, measurement: str) -> list[Entry]:
-        key = (measurement, targets.identity(target))
-        entries = [entry for entry in self.entries if (entry.measurement, entry.target) == key]
-        return [entry for entry in entries if same_function(entry.task.func, func)]
-
-    def winner(self, func: tirx.PrimFunc, target: Target, measurement: str) -> Entry | None:
-        """Of the entries for `func` that have a checked best, the one that was run last."""
-        entries = [entry for entry in self.matching(func, target, measurement) if entry.best]
-        return max(entries, key=lambda entry: entry.run, default=None)
-
-
-def read_manifest(work_dir: str | os.PathLike[str]) -> Manifest:
-    if not Path(work_dir, MANIFEST).is_file():
-        raise ValueError(f"{work_dir} is not a tuning directory: it has no {MANIFEST}")
-    return Manifest(Path(work_dir))
+    def score(self, task: Task) -> float | None:
+        """The weighted mean."""
+        if len(self.times) > 1:
+            return task.mean(self.times)
+        return self.times[0] if self.times else None
 
 
 class Store:
@@ -133,10 +65,10 @@ class Store:
             raise _foreign(self._workloads)
         if len(workloads) < len(self._entries):
             write_whole(self._workloads, b"".join(map(_workload_line, self._entries)))
-        is_record = functools.partial(_is_record, workloads=len(self._entries))
+        is_record = functools.partial(_is_record, entries=self._entries)
         for index, (trace, scores, target, _) in files.recover_lines(self._records, is_record):
             if target == (entry := self._entries[index]).target:
-                self._trials[entry].append(Trial(trace, scores[0] if scores else None))
+                self._trials[entry].append(Trial(trace, tuple(scores)))
 
     def enter(self, task: Task, target: Target, pipeline: str, options: Options) -> Entry:
         """The entry for a task under these conditions, which is added if it is new."""
@@ -172,24 +104,24 @@ class Store:
     def trials(self, entry: Entry) -> list[Trial]:
         return self._trials[entry]
 
-    def untuned_score(self, entry: Entry) -> float | None:
-        return next((t.score for t in self._trials[entry] if t.trace == UNTUNED), None)
+    def counted_best(self, entry: Entry, target: Target) -> list[TraceJSON]:
+        """For an estimate, the schedule that format 1 chose by instruction count, if it did."""
+        counted = self._manifest.matching(entry.task.func, target, INSTRUCTIONS)
+        earlier = manifest.latest(counted) if self._measurement == ESTIMATE else None
+        return list(earlier.traces.values())[:1] if earlier else []
+
+    def set_best(self, entry: Entry, best: Best | None) -> None:
+        if best != entry.best:
+            entry.best = best
+            self._manifest.write()
 
     def add(self, entry: Entry, trial: Trial) -> None:
-        """Store a trial. One that `improves` must have had its output checked."""
-        if improves(entry, trial.score):
-            entry.best = {"trace": trial.trace, "score": trial.score}
-            self._manifest.write()
         params = entry.concrete["main"].params
         arguments = [["TENSOR", str(p.dtype), [int(n) for n in p.shape]] for p in params]
-        scores = [] if trial.score is None else [float(trial.score)]
-        record = [entry.workload, [trial.trace, scores, entry.target, arguments]]
+        times = list(map(float, trial.times))
+        record = [entry.workload, [trial.trace, times, entry.target, arguments]]
         files.append(self._records, files.encode(record))
         self._trials[entry].append(trial)
-
-
-def improves(entry: Entry, score: float | None) -> bool:
-    return score is not None and (entry.best is None or score < entry.best["score"])
 
 
 @contextmanager
@@ -210,8 +142,8 @@ def opened(work_dir: str | os.PathLike[str], measurement: str) -> Iterator[Store
 
 def _foreign(path: Path) -> TuningError:
     return TuningError(
-        f"{path} holds records that {MANIFEST} does not describe, so something else wrote to it; "
-        "use another work directory"
+        f"{path} holds records that {manifest.NAME} does not describe, so something else wrote to "
+        "it; use another work directory"
     )
 
 
@@ -226,8 +158,12 @@ def _is_workload(value: Any) -> bool:
     return False
 
 
-def _is_record(value: Any, workloads: int) -> bool:
+def _is_record(value: Any, entries: list[Entry]) -> bool:
     match value:
-        case [int(index), [[list(), list()], [] | [float()] as scores, dict(), list()]]:
-            return 0 <= index < workloads and all(0 <= score < math.inf for score in scores)
+        case [int(index), [[list(), list()], list(times), dict(), list()]]:
+            return (
+                0 <= index < len(entries)
+                and len(times) in (0, 1, len(entries[index].samples))
+                and all(isinstance(time, float) and 0 <= time < math.inf for time in times)
+            )
     return False

@@ -39,6 +39,12 @@ def is_cuda(target: Target) -> bool:
     return bool(target.kind.name == "cuda")
 
 
+def is_same_gpu(a: Target, b: Target) -> bool:
+    """By architecture. A suffix, as in sm_90a, only allows more instructions."""
+    architectures = {str(target.attrs.get("arch", "")).rstrip("af") for target in (a, b)}
+    return is_cuda(a) and is_cuda(b) and len(architectures) == 1
+
+
 def with_defaults(target: Target, defaults: Mapping[str, Any]) -> Target:
     return Target({**defaults, **json.loads(str(target))})
 

@@ -10,13 +10,16 @@ import tvm
 import tvm_ffi
 from tvm import relax, s_tir, tirx
 from tvm.ir import Var
+from tvm.ir.transform import PassContext
 from tvm.target import Target
 
 from tvm_passes.autotune import shapes
 from tvm_passes.autotune.shapes import Point, Sample
 from tvm_passes.execution import inputs
-from tvm_passes.execution.modules import binds_threads, is_model
-from tvm_passes.options import check_names
+from tvm_passes.execution.modules import binds_threads, is_lowered, is_model
+from tvm_passes.options import activated, check_names
+from tvm_passes.pipeline import work_dir
+from tvm_passes.pipeline.context import pass_context
 
 Tunable: TypeAlias = tirx.PrimFunc | tvm.IRModule | relax.Function
 Shapes = Sequence[Sample | Mapping[str, int]]
@@ -36,8 +39,17 @@ class Task:
 
     @property
     def largest(self) -> Point:
-        """The sample at which the cost model sees the function."""
+        """The sample with the most elements."""
         return max(self.samples, key=lambda point: shapes.elements(self.func, point))
+
+    def concrete(self, point: Point) -> tvm.IRModule:
+        """The workload as MetaSchedule sees it, with constant shapes."""
+        func = shapes.specialized(self.func, point)
+        return tvm.IRModule({"main": func.with_attr("tirx.noalias", True)})
+
+    def mean(self, times: Sequence[float]) -> float:
+        """Of a time for each sample, by their weights."""
+        return sum(weight * time for weight, time in zip(self.samples.values(), times, strict=True))
 
 
 def canonical(func: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -64,25 +76,35 @@ def _bare(func: tirx.PrimFunc) -> tirx.PrimFunc:
     return tirx.PrimFunc(func.params, func.body, func.ret_type)
 
 
-def as_module(mod: Tunable, target: Target) -> tvm.IRModule:
-    """A module in which each kernel is a PrimFunc: Relax operators are legalized and fused."""
+def has_graph(mod: tvm.IRModule) -> bool:
+    """Whether it is a Relax model that is still to be lowered, and so can still be fused."""
+    return is_model(mod) and not is_lowered(mod)
+
+
+def as_module(mod: Tunable, target: Target, stock: bool = False) -> tvm.IRModule:
+    """A module in which each kernel is a PrimFunc: Relax operators are legalized and fused.
+
+    They are the kernels of a build in `pass_context()`, or with `stock` of one outside it.
+    """
     if isinstance(mod, tirx.PrimFunc | relax.Function):
         name = str(mod.attrs.get("global_symbol", "main"))
         mod = tvm.IRModule({name: mod.with_attr("global_symbol", name)})
     if not isinstance(mod, tvm.IRModule):
         kind = type(mod).__name__
         raise TypeError(f"expected a PrimFunc, an IRModule or a Relax function, not {kind}")
-    if not is_model(mod):
+    if not has_graph(mod):
         return mod.clone()
-    steps = relax.pipeline.library_dispatch_passes(target) + relax.pipeline.legalize_passes(target)
-    with target:
+    context = activated(None) if stock else pass_context(config=dict(PassContext.current().config))
+    with target, context, work_dir.using(None):
+        steps = relax.pipeline.library_dispatch_passes(target)
+        steps += relax.pipeline.legalize_passes(target)
         return tvm.transform.Sequential([s for s in steps if s.info.name not in _SCHEDULING])(mod)
 
 
 def kernels(mod: tvm.IRModule) -> dict[str, tirx.PrimFunc]:
     """The PrimFuncs that run, by name. Relax turns a reshape into a view, which never does."""
     funcs = {g.name_hint: f for g, f in mod.functions.items() if isinstance(f, tirx.PrimFunc)}
-    called = {call.args[0].name_hint for call in _calls(mod)} if is_model(mod) else funcs.keys()
+    called = {call.args[0].name_hint for call in _calls(mod)} if has_graph(mod) else funcs.keys()
     return {name: funcs[name] for name in sorted(called & funcs.keys())}
 
 
@@ -106,7 +128,7 @@ def extract(
     if names is not None:
         check_names(names, funcs, "function")
         funcs = {name: funcs[name] for name in names}
-    sites = _calls(mod) if is_model(mod) else None
+    sites = _calls(mod) if has_graph(mod) else None
     skipped = {name: why for name, func in funcs.items() if (why := why_not_tunable(func))}
     found: list[tuple[str, tirx.PrimFunc, dict[Point, float]]] = []
     for name, func in funcs.items():

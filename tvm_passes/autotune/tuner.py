@@ -6,17 +6,18 @@ import numbers
 import os
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from pathlib import Path
 
 from tvm_passes.autotune import files, report, runners, search, store, tasks
-from tvm_passes.autotune.errors import TuningError
-from tvm_passes.autotune.jobs import Recipe
+from tvm_passes.autotune.contest import Contest
+from tvm_passes.autotune.cost_model import CostModel
+from tvm_passes.autotune.errors import TuningError, machine_failed
+from tvm_passes.autotune.manifest import ESTIMATE, Entry
 from tvm_passes.autotune.schedules import UNTUNED, TraceJSON
-from tvm_passes.autotune.store import Entry, Trial
+from tvm_passes.autotune.store import Trial
 from tvm_passes.autotune.targets import TargetLike
 from tvm_passes.execution.build import OURS, STOCK
 from tvm_passes.execution.pool import TrialFailed
-from tvm_passes.options import Options, active_options
+from tvm_passes.options import Options, activated, active_options
 
 FAILURES = "failures.log"
 
@@ -40,27 +41,32 @@ def tune(
     `trials` is the total for these functions in `work_dir`, those of earlier runs included.
     Symbolic sizes need `shapes`, each a `Sample` or a plain mapping from names to sizes.
     `functions` limits the run to some kernels. `runner` is "local", a `Tracker`, or "estimate" to
-    score CUDA by instruction count. Candidates are built through the passes with `options`, or with
-    `stock` by TVM alone. `timeout` is the seconds that one build or one measurement may take.
+    score CUDA by the profiler's estimate. Candidates are built through the passes with `options`,
+    or with `stock` by TVM alone. `timeout` is the seconds for one build or one measurement.
     """
     if isinstance(trials, bool) or not isinstance(trials, numbers.Integral) or trials < 1:
         raise ValueError(f"trials must be a positive integer, not {trials!r}")
     pipeline, options = pipeline_and_options(stock, options)
     with closing(runners.create(runner, target, timeout)) as scorer:
-        found, skipped = tasks.extract(tasks.as_module(mod, scorer.target), shapes, functions)
+        with activated(options):
+            kernels = tasks.as_module(mod, scorer.target, stock)
+        found, skipped = tasks.extract(kernels, shapes, functions)
         if not found:
             reasons = "; ".join(f"{name}: {why}" for name, why in skipped.items())
             raise ValueError(f"there is nothing to tune: {reasons or 'the module has no kernel'}")
         with store.opened(work_dir, scorer.measurement) as records, closing(scorer):
             scorer.start(records.directory / ".libraries")
-            states = [
-                _State(task, records.enter(task, scorer.target, pipeline, options))
-                for task in found
-            ]
-            run = _Run(states, records, scorer, pipeline, options, int(trials))
-            estimate = scorer.measurement == store.INSTRUCTIONS
+            states = []
+            for task in found:
+                entry = records.enter(task, scorer.target, pipeline, options)
+                states.append(_State(task, entry, Contest(entry, scorer, options)))
+            run = _Run(states, records, scorer, options, int(trials))
+            estimate = scorer.measurement == ESTIMATE
             with report.progress_bar(trials, run.spent, estimate, progress) as show:
-                run.spend(show)
+                try:
+                    run.spend(show)
+                except OSError as error:
+                    raise machine_failed(error) from None
             if not any(state.entry.best for state in states):
                 reasons = "; ".join(f"{s.task.name}: {s.note}" for s in states if s.note)
                 raise TuningError(f"nothing could be measured. {reasons}")
@@ -79,7 +85,7 @@ class _State:
 
     task: tasks.Task
     entry: Entry
-    untuned: Path | None = None
+    contest: Contest
     searcher: search.Search | None = None
     note: str = ""
     """Why the task takes no more trials."""
@@ -91,13 +97,12 @@ class _Run:
         states: list[_State],
         records: store.Store,
         runner: runners.Runner,
-        pipeline: str,
         options: Options,
         budget: int,
     ) -> None:
         self._states, self._records, self._runner = states, records, runner
-        self._pipeline, self._options, self._budget = pipeline, options, budget
-        self._model = search.CostModel()
+        self._options, self._budget = options, budget
+        self._model = CostModel(min(search.cores(), 4))
 
     @property
     def spent(self) -> int:
@@ -107,9 +112,9 @@ class _Run:
         if self.spent < self._budget:
             self._runner.slots()  # with no RPC server, stop before the first build
         for state in self._states:
-            if self.spent < self._budget and self._records.untuned_score(state.entry) is None:
+            if self.spent < self._budget and not self._records.trials(state.entry):
                 show(state.task.name, self.spent)
-                self._measure_untuned(state)
+                self._open(state)
         while (left := self._budget - self.spent) > 0:
             if not (live := [state for state in self._states if not state.note]):
                 break
@@ -117,7 +122,7 @@ class _Run:
             show(state.task.name, self.spent)
             # Small batches near the end, so that a short run still reaches every task.
             share = max(slots, min(max(search.BATCH, 2 * slots), math.ceil(left / len(live))))
-            if self._untuned(state) and (traces := self._search(state).propose(min(left, share))):
+            if self._open(state) and (traces := self._propose(state, min(left, share))):
                 self._measure(state, traces, slots, show)
             else:
                 state.note = state.note or "every schedule was tried"
@@ -131,74 +136,45 @@ class _Run:
         count = len(self._records.trials(state.entry))
         if state.task.calls is None:
             return count <= 1, -count
-        best = state.entry.best["score"] if state.entry.best else 0
+        best = state.entry.best.score if state.entry.best else 0
         return count <= 1, state.task.calls * best / max(count, 1)
 
-    def _recipe(self, state: _State, trace: TraceJSON) -> Recipe:
-        func = state.entry.task.func
-        return Recipe(func, trace, self._runner.target, self._pipeline, self._options)
-
-    def _untuned(self, state: _State) -> Path | None:
-        """The untuned library. Without it no output can be checked, so the task ends."""
-        if state.untuned is None:
-            try:
-                state.untuned = self._runner.build(self._recipe(state, UNTUNED))
-            except TrialFailed as failure:
-                self._give_up(state, failure)
-        return state.untuned
-
-    def _measure_untuned(self, state: _State) -> None:
-        if (library := self._untuned(state)) is None:
-            return
+    def _open(self, state: _State) -> bool:
+        """Get a task ready for candidates. Its first trial is the default."""
         try:
-            try:
-                score = self._runner.score(state.entry.task, library)
-            except (
-                TrialFailed
-            ):  # once more, since the task depends on it and a server may have died
-                score = self._runner.score(state.entry.task, library)
+            best = state.contest.open()
         except TrialFailed as failure:
-            self._give_up(state, failure)
-        else:
-            self._records.add(state.entry, Trial(UNTUNED, score))
+            self._log(state, "untuned", failure)
+            state.note = f"untuned, {str(failure).splitlines()[0]}"
+            return False
+        self._records.set_best(state.entry, best)
+        if not self._records.trials(state.entry):
+            self._records.add(state.entry, Trial(UNTUNED, tuple(best.untuned)))
+        return True
 
-    def _give_up(self, state: _State, failure: TrialFailed) -> None:
-        self._log(state, "untuned", failure)
-        state.note = f"untuned, {str(failure).splitlines()[0]}"
-
-    def _search(self, state: _State) -> search.Search:
+    def _propose(self, state: _State, count: int) -> list[TraceJSON]:
+        entry, target = state.entry, self._runner.target
         if state.searcher is None:
-            state.searcher = search.Search(state.entry, self._runner.target, self._model)
-            for trial in self._records.trials(state.entry):
+            state.searcher = search.Search(entry.task, target, self._options, self._model)
+            for trial in self._records.trials(entry):
                 state.searcher.observe(trial)
-        return state.searcher
+        return state.searcher.propose(count, first=self._records.counted_best(entry, target))
 
     def _measure(
         self, state: _State, traces: list[TraceJSON], slots: int, show: Callable[[str, int], None]
     ) -> None:
-        entry, untuned = state.entry, state.untuned
-        assert untuned is not None
-        libraries = self._runner.build_all([self._recipe(state, trace) for trace in traces])
-
-        def score(index: int) -> float:
-            if isinstance(library := libraries[index], TrialFailed):
-                raise library
-            try:
-                result = self._runner.score(entry.task, library)
-                # The best only falls, so whatever becomes the best has been checked here.
-                if store.improves(entry, result):
-                    self._runner.check(entry.task, untuned, library)
-                return result
-            finally:
-                self._runner.discard(library)
-
-        for index, outcome in runners.in_parallel(score, range(len(traces)), slots):
-            failed = isinstance(outcome, TrialFailed)
-            trial = Trial(traces[index], None if isinstance(outcome, TrialFailed) else outcome)
+        entry, contest, searcher = state.entry, state.contest, state.searcher
+        assert searcher is not None
+        built = self._runner.build_all(list(map(contest.recipe, traces)))
+        every = range(len(traces))
+        outcomes = runners.in_parallel(lambda k: contest.trial(traces[k], built[k]), every, slots)
+        for number, outcome in outcomes:
+            trial = Trial(traces[number], () if isinstance(outcome, TrialFailed) else (*outcome,))
+            self._records.set_best(entry, contest.best)
             self._records.add(entry, trial)
-            if failed:
+            if not trial.times:
                 self._log(state, f"trial {len(self._records.trials(entry))}", outcome)
-            self._search(state).observe(trial)
+            searcher.observe(trial)
             show(state.task.name, self.spent)
 
     def _log(self, state: _State, what: str, failure: object) -> None:
@@ -207,12 +183,6 @@ class _Run:
 
     def results(self) -> list[report.Result]:
         return [
-            report.Result(
-                state.task.name,
-                self._records.untuned_score(state.entry),
-                state.entry.best["score"] if state.entry.best else None,
-                tuple(trial.score for trial in self._records.trials(state.entry)),
-                state.note or ("" if state.entry.best else "the budget ended before it"),
-            )
-            for state in self._states
+            report.result_of(s.task.name, s.entry, self._records.trials(s.entry), s.note)
+            for s in self._states
         ]

@@ -22,7 +22,7 @@ def tune(
     ] = None,
     estimate: Annotated[
         bool,
-        typer.Option("--estimate", help="Score CUDA by instruction count, which is not a time."),
+        typer.Option("--estimate", help="Score CUDA by the profiler's estimate, with no GPU."),
     ] = False,
 ) -> None:
     """Search for the fastest schedules, building every candidate through the passes.

@@ -94,6 +94,10 @@ class Device:
         """Run any function in this device's process, where `Program.load` and `handle` work."""
         return self._worker.call(function, *args)
 
+    def use_this_process(self) -> None:
+        """Run this device's programs in the calling process, which is a worker of a `Pool`."""
+        self._worker.use_this_process()
+
     @contextmanager
     def compiling(self) -> Iterator[Target]:
         """Yields the target. A `tvm.compile` inside gives what `adopt` needs."""
@@ -158,6 +162,10 @@ class Program:
         if self.device.name == "gpu":
             return dataclasses.replace(result, launches=self.launches(*args, function=name))
         return result
+
+    def outputs(self, *args: Any) -> list[Any]:
+        """The `values` of a call's result, without the work of finding what a GPU launched."""
+        return self.device.call(_run, self._portable(), self.entry, args).values
 
     @property
     def kernels(self) -> list[str]:

@@ -123,15 +123,21 @@ def measure(builds: Mapping[str, Calls], device: Device, rounds: int) -> dict[st
     return {name: dataclasses.replace(t, no_graph=no_graph.get(name)) for name, t in times.items()}
 
 
+def of_functions(
+    functions: Mapping[str, Callable[..., Any]], placed: Sequence[Any], device: Device, rounds: int
+) -> dict[str, Time]:
+    """Each loaded function's time for one call, with arguments that are on the device already."""
+    returned = next(iter(functions.values()))(*placed)
+    copies = rotation(placed, device, tensors.size_in_bytes(returned))
+    return measure({name: bound(f, copies) for name, f in functions.items()}, device, rounds)
+
+
 def _latencies(
     programs: Mapping[str, Program], function: str, args: Sequence[Any], rounds: int
 ) -> dict[str, Time]:
     handle = next(iter(programs.values())).device.handle
     functions = {name: program.loaded()[function] for name, program in programs.items()}
-    placed = [tensors.to_tvm(arg, handle) for arg in args]
-    returned = next(iter(functions.values()))(*placed)
-    copies = rotation(placed, handle, tensors.size_in_bytes(returned))
-    return measure({name: bound(f, copies) for name, f in functions.items()}, handle, rounds)
+    return of_functions(functions, [tensors.to_tvm(arg, handle) for arg in args], handle, rounds)
 
 
 def latencies(

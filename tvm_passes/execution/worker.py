@@ -49,10 +49,20 @@ class Worker:
         self._lock = threading.RLock()
         self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
         self._calls = 0
+        self._in_this_process = False
         atexit.register(self.close)
 
-    def start(self) -> Connection:
+    def use_this_process(self) -> None:
+        """From now on, run each call right here. For a process that may crash itself."""
+        self._setup()
+        self._in_this_process = True
+
+    def start(self) -> None:
         """Start the child, without waiting for it, unless it is running."""
+        if not self._in_this_process:
+            self._connection()
+
+    def _connection(self) -> Connection:
         with self._lock:
             if self._running is None:
                 ours, theirs = multiprocessing.Pipe()
@@ -71,12 +81,14 @@ class Worker:
 
     def call(self, function: Callable[..., T], *args: Any) -> T:
         """Return or raise what `function(*args)` does in the child. All of it must pickle."""
+        if self._in_this_process:
+            return function(*args)
         request = cloudpickle.dumps((function, args))
         with self._lock:
             self._calls += 1
             if self._calls % _CALLS_PER_CHILD == 0:
                 self.close()
-            connection = self.start()
+            connection = self._connection()
             try:
                 connection.send_bytes(request)
                 value, error = pickle.loads(connection.recv_bytes())

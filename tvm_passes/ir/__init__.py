@@ -15,6 +15,7 @@ Stmt = Any
 
 IF_THEN_ELSE = "prim.if_then_else"
 LIKELY = "prim.likely"
+INVARIANT = "tirx.tvm_thread_invariant"  # around a test that is the same in every thread
 KEEP = "tvm_passes.keep"
 PREFER = "tvm_passes.prefer"  # around the guard of a version: see versions/choice.py
 PINNED = "tvm_passes.pinned"  # the identity, around an index that the host binds

@@ -22,7 +22,10 @@ UNLOADED = "tvm_passes.unloaded"  # it has hidden integer arithmetic that reads 
 ALIASED = "tvm_passes.aliased"  # its kernels must not take their pointers as `__restrict__`
 UNSCHEDULED = "tvm_passes.unscheduled"  # names its form before DLight: see schedules/unscheduled.py
 COMPACT = "tvm_passes.compact"  # its own arrays are no larger than they need to be
-TUNED = "tvm_passes.tuned"  # its schedule is the tuner's choice, and stays
+
+# An annotation of the block around a tuned schedule. Its value is the parameters with which
+# VectorizeKernels is to write the kernels inside, or "" if they are to stay as they are.
+TUNED = "tvm_passes.tuned"
 
 ROUND_BF16 = "tvm_passes.round_bf16"
 

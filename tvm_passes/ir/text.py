@@ -32,7 +32,7 @@ def text_of(e: Expr, special: Callable[[Expr], str | None] = lambda _: None) -> 
         if kind in (prim.IntImm, prim.FloatImm):
             return str(e.value)
         is_widening = kind is prim.Cast and ir.dtype_of(e) + ir.dtype_of(e.value) == "int64int32"
-        if is_widening or ir.op_name(e) in (ir.KEEP, ir.LIKELY):
+        if is_widening or ir.op_name(e) in (ir.KEEP, ir.LIKELY, ir.INVARIANT):
             return text(operands[0], around)
         if kind is prim.Add and type(e.b) is prim.IntImm and -(2**31) < e.b.value < 0:
             return text(prim.Sub(e.a, ir.const_like(-e.b.value, e)), around)

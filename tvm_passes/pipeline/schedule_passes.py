@@ -6,7 +6,7 @@ from tvm.ir.transform import Pass
 from tvm_passes.analysis.facts import Facts
 from tvm_passes.ir.marks import COMPACT
 from tvm_passes.options import Options
-from tvm_passes.rewriting.passes import Transform, function_pass, sparing
+from tvm_passes.rewriting.passes import Targets, Transform, function_pass, sparing
 from tvm_passes.schedules import unscheduled
 from tvm_passes.schedules.recognition import recognise
 from tvm_passes.schedules.vectorize import vectorize
@@ -36,18 +36,19 @@ def vectorize_late() -> Pass:
     return _part(vectorize)
 
 
-def _scheduling(transform: Transform, options: Options | None = None) -> Pass:
+def _scheduling(transform: Transform, targets: Targets, options: Options | None = None) -> Pass:
     name, switch = "ScheduleKernels", "schedule_kernels"
-    return function_pass(name, switch, transform, options=options, targets=("cuda",))
+    return function_pass(name, switch, transform, options=options, targets=targets)
 
 
 def ScheduleKernels(options: Options | None = None) -> Pass:
     """Schedule the softmaxes, norms and other row reductions that have no schedule yet."""
-    return _scheduling(unscheduled.schedule, options)
+    return _scheduling(unscheduled.schedule, ("cuda",), options)
 
 
 def schedule_deferred() -> Pass:
-    return _scheduling(unscheduled.schedule_deferred)
+    """On llvm, only a tuned schedule is ever put off."""
+    return _scheduling(unscheduled.schedule_deferred, ("cuda", "llvm"))
 
 
 def except_compact(compact: Pass) -> Pass:

@@ -1,6 +1,9 @@
 """Schedules that take a kernel's elements in order: vectors, several scalars, or one scalar."""
 
 import dataclasses
+import functools
+import itertools
+from collections.abc import Callable
 
 from tvm import tirx
 from tvm.ir import Var, prim
@@ -29,10 +32,18 @@ MOST_VECTORS, MOST_SCALARS = 4, 8  # for each thread; more only make the code lo
 
 @dataclasses.dataclass(frozen=True)
 class Pointwise:
-    """Each of a block's `threads` takes `turns` vectors, a block's width apart."""
+    """Each of a block's `threads` takes `turns` vectors of `lanes`, a block's width apart."""
 
     threads: int
     turns: int
+    lanes: int
+
+    def version(self, elements: Elements, facts: Facts) -> Version | None:
+        """None if the stores cannot be vectors of `lanes`."""
+        staging = _stagings(elements, facts).get(self.lanes)
+        if staging is None or not staging().stores_vectors:
+            return None
+        return Version(self.kernel(elements, staging()), staging().conditions)
 
     def kernel(self, elements: Elements, staging: Staging) -> Stmt:
         """Whole tiles need no bounds checks. Further blocks take the rest, a scalar a thread."""
@@ -67,20 +78,37 @@ def _element(body: Stmt, index: Var, count: Expr, at: Expr) -> Stmt:
     return tirx.IfThenElse(at < count, ir.substitute(body, {index: at}), None)
 
 
-def versions(elements: Elements, facts: Facts) -> list[Version]:
-    """For large launches: one with vectors if the stores can be vectors, and one with scalars."""
-    host, found = Host(facts), []
-    inside = facts.in_loop(elements.index, 0, elements.count)
+def _stagings(elements: Elements, facts: Facts) -> dict[int, Callable[[], Staging]]:
+    """For each number of lanes that fits one access. Each is worked out when first called."""
+    host, inside = Host(facts), facts.in_loop(elements.index, 0, elements.count)
 
     def contiguity(lanes: int) -> Contiguity:
         return Contiguity(elements.index, lanes, host, inside)
 
-    widest = widest_element(elements.stores, contiguity, inside)
-    for lanes, most in ((WIDEST // widest, MOST_VECTORS), (1, MOST_SCALARS)):
-        staging = Staging(elements.stores, contiguity(lanes), inside)
-        if staging.stores_vectors:
+    def staging(lanes: int) -> Callable[[], Staging]:
+        return functools.cache(lambda: Staging(elements.stores, contiguity(lanes), inside))
+
+    most = WIDEST // widest_element(elements.stores, contiguity, inside)
+    return {1 << shift: staging(1 << shift) for shift in range(most.bit_length())}
+
+
+def versions(elements: Elements, facts: Facts) -> list[Version]:
+    """For large launches: one with vectors if the stores can be vectors, and one with scalars."""
+    stagings, found = _stagings(elements, facts), []
+    for lanes, most in ((max(stagings), MOST_VECTORS), (1, MOST_SCALARS)):
+        if (staging := stagings[lanes]()).stores_vectors:
             wanted = BYTES_IN_FLIGHT // max(staging.widest_load, 1)
             turns = max(1, min(wanted, most, MOST_WORDS // max(staging.words, 1)))
-            kernel = Pointwise(THREADS, 1 << turns.bit_length() - 1).kernel(elements, staging)
-            found.append(Version(kernel, staging.conditions))
+            default = Pointwise(THREADS, 1 << turns.bit_length() - 1, lanes)
+            found.append(Version(default.kernel(elements, staging), staging.conditions))
     return found
+
+
+def candidates(elements: Elements, facts: Facts) -> list[Pointwise]:
+    """What tuning may try. A thread may hold twice as many loads as it does by default."""
+    stagings = _stagings(elements, facts)
+    return [
+        Pointwise(size, turns, lanes)
+        for size, turns, lanes in itertools.product(threads.BLOCK_SIZES, (1, 2, 4, 8), stagings)
+        if stagings[lanes]().stores_vectors and turns * stagings[lanes]().words <= 2 * MOST_WORDS
+    ]

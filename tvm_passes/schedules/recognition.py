@@ -23,22 +23,26 @@ from tvm_passes.schedules.elements import Elements, Store, can_reorder, is_spati
 from tvm_passes.schedules.threads import thread_loop
 from tvm_passes.versions.launches import has_host_code
 
-ELEMENTS = "tvm_passes.elements"  # its value is the threads that a block had
+# The mark's value is the threads that a block had, and its node the tuned parameters or "".
+ELEMENTS = "tvm_passes.elements"
 
 
-def recognise(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
-    if marks.TUNED in func.attrs or not has_host_code(func):
+def recognise(func: tirx.PrimFunc, facts: Facts, even_small: bool = False) -> tirx.PrimFunc:
+    if not has_host_code(func):
         return func
-    return _Recogniser(func).function(func, facts)
+    return _Recogniser(func, even_small).function(func, facts)
 
 
 class _Recogniser(Mutator):
-    def __init__(self, func: tirx.PrimFunc) -> None:
-        self._func = func
+    def __init__(self, func: tirx.PrimFunc, even_small: bool, tuned: str = "") -> None:
+        self._func, self._even_small, self._tuned = func, even_small, tuned
 
     def stmt(self, s: Stmt, facts: Facts) -> Stmt:
         if ir.is_thread_scope(s):
             return s
+        if type(s) is s_tir.SBlock and marks.TUNED in s.annotations and not self._tuned:
+            tuned = str(s.annotations[marks.TUNED])
+            return _Recogniser(self._func, True, tuned).stmt(s, facts) if tuned else s
         if not ir.thread_tag(s):
             new = self.inside_stmt(s, facts)
             return _without_unused_tiles(new) if type(s) is s_tir.SBlock and new is not s else new
@@ -47,11 +51,11 @@ class _Recogniser(Mutator):
             return s
         along_x = [x.extent.value for x in _nest(s)[0] if ir.thread_tag(x) == "threadIdx.x"]
         threads = ir.const(along_x[0] if along_x else pointwise.THREADS, "int32")
-        body = tirx.AttrStmt(ir.const(0, "int32"), ELEMENTS, threads, found.body)
+        body = tirx.AttrStmt(self._tuned, ELEMENTS, threads, found.body)
         return thread_loop(found.index, "blockIdx.x", found.count, body)
 
     def _suits(self, found: Elements, facts: Facts) -> bool:
-        if facts.less(found.count, pointwise.SMALL):
+        if not self._even_small and facts.less(found.count, pointwise.SMALL):
             return False
         nodes = list(ir.expressions_under(found.body))
         if not all(computes_in(dtype, facts) for dtype in set(map(ir.dtype_of, nodes))):

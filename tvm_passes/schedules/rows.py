@@ -8,6 +8,7 @@ split     as streamed, but several blocks share a row, and a second kernel merge
 import dataclasses
 import enum
 import functools
+import itertools
 from collections.abc import Callable
 
 from tvm import s_tir, tirx
@@ -30,7 +31,7 @@ from tvm_passes.schedules.teams import THREADS, WARP, State, Teams, assign, when
 from tvm_passes.versions.choice import Version, choose, is_implied, open_conditions
 from tvm_passes.versions.conditions import Condition
 
-VECTORS, SCALARS = 4, 16  # that a thread takes at once
+VECTORS, SCALARS = 4, 16  # that a thread takes at once, by default
 MOST_VECTORS = 8  # of a constant row that is too long for a block at `VECTORS` each
 MOST_THREADS = 1024
 SECTOR = 32  # bytes, the least that memory moves: a team is large enough to use one or two
@@ -44,6 +45,25 @@ class Mode(enum.Enum):
     HELD = enum.auto()
     STREAMED = enum.auto()
     SPLIT = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True)
+class RowPlan:
+    """The family's parameters. They decide a `RowSchedule` for each length of row."""
+
+    threads: int
+    """In a block."""
+    vectors: int
+    """That a thread takes at once. With fewer, a row gets a larger team."""
+    few_blocks: int
+    """Long rows are split if they would give no more blocks than this."""
+
+    @classmethod
+    def default(cls, rows: Rows) -> "RowPlan":
+        return cls(THREADS, VECTORS, FEW_BLOCKS_ACROSS if rows.across else FEW_BLOCKS)
+
+    def turns(self, lanes: int) -> int:
+        return self.vectors if lanes > 1 else self.vectors * SCALARS // VECTORS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -173,15 +193,15 @@ def _buffers(states: list[State], passes: list[Sweep]) -> list[Var]:
 
 
 class _Planner:
-    """Chooses the default parameters. Those that depend on sizes are bound by the host."""
+    """Works out the schedules of a plan. What depends on sizes is bound by the host."""
 
-    def __init__(self, rows: Rows, facts: Facts) -> None:
+    def __init__(self, rows: Rows, facts: Facts, plan: RowPlan) -> None:
         self.bindings: list[Stmt] = []
-        self._rows, self._facts = rows, facts
+        self._rows, self._facts, self._plan = rows, facts, plan
         values = [Store(r.results[0][0], (), p.element) for r in rows.reductions for p in r.parts]
         along = functools.partial(Contiguity, rows.column, host=rows.host, facts=rows.facts)
         self._size = widest_element([*values, *rows.for_each_cell], along, rows.facts)
-        self._largest_team = THREADS // WARP if rows.across else THREADS
+        self._largest_team = plan.threads // WARP if rows.across else plan.threads
         # Only one block this large fits a multiprocessor, which costs nothing if rows are few.
         is_constant = facts.terms(rows.length).constant is not None
         if is_constant and not rows.across and facts.less_equal(rows.count, FEW_BLOCKS):
@@ -212,23 +232,23 @@ class _Planner:
         return self._chosen("team", size)
 
     def _held(self, lanes: int) -> tuple[RowSchedule, list[Condition]]:
-        rows, turns = self._rows, VECTORS if lanes > 1 else SCALARS
+        rows, plan = self._rows, self._plan
+        turns = plan.turns(lanes)
         size = self._team(lanes, turns)
-        teams = Teams(size, rows.across, max(THREADS, self._facts.bounds(size)[1]))
+        teams = Teams(size, rows.across, max(plan.threads, self._facts.bounds(size)[1]))
         if (length := self._facts.terms(rows.length).constant) is not None:
             needed = -(-length // (teams.size.value * lanes))
-            turns = max(
-                1, min(needed, MOST_VECTORS if lanes > 1 and teams.threads == THREADS else turns)
-            )
+            if lanes > 1 and teams.threads == plan.threads:
+                turns = min(2 * turns, MOST_VECTORS)
+            turns = max(1, min(needed, turns))
         most = self._largest_team * lanes * turns
         schedule = RowSchedule(Mode.HELD, lanes, turns, teams, ir.const(1, "int64"))
         return schedule, [Condition.at_most(rows.length, most)]
 
     def _long(self, lanes: int, mode: Mode) -> tuple[RowSchedule, list[Condition]]:
-        rows, one = self._rows, ir.const(1, "int64")
-        size = THREADS // WARP if rows.across else THREADS
-        turns = VECTORS if lanes > 1 else SCALARS
-        teams = Teams(ir.const(size, "int64"), rows.across)
+        rows, plan, one = self._rows, self._plan, ir.const(1, "int64")
+        size, turns = plan.threads // WARP if rows.across else plan.threads, plan.turns(lanes)
+        teams = Teams(ir.const(size, "int64"), rows.across, plan.threads)
         if mode is Mode.STREAMED:
             return RowSchedule(mode, lanes, turns, teams, one), []
         turns = 1 if lanes > 1 else SCALARS // 2
@@ -236,7 +256,7 @@ class _Planner:
         wanted = tirx.min(ENOUGH_BLOCKS // tirx.max(blocks, one), 8 * size)
         pieces = threads.pieces(rows.length, size * lanes * turns)
         parts = self._chosen("parts", tirx.max(tirx.min(wanted, pieces), one))
-        few = Condition.at_most(blocks, FEW_BLOCKS_ACROSS if rows.across else FEW_BLOCKS)
+        few = Condition.at_most(blocks, min(plan.few_blocks, ENOUGH_BLOCKS))
         # A second launch takes as long as a few pieces do, so a shorter row gains nothing.
         long = Condition.at_least(rows.length, 8 * size * SCALARS // 2)
         return RowSchedule(mode, lanes, turns, teams, parts), [few, long]
@@ -249,7 +269,8 @@ class _Planner:
         long += [(1, Mode.SPLIT), (lanes, Mode.STREAMED), (1, Mode.STREAMED)]
         # A split row needs TVM's workspace, which moves when a later call asks for more of it. A
         # captured graph would go on writing to the old address.
-        if PassContext.current().config.get("relax.backend.use_cuda_graph"):
+        in_graph = PassContext.current().config.get("relax.backend.use_cuda_graph")
+        if in_graph or not self._plan.few_blocks:
             long = [choice for choice in long if choice[1] is not Mode.SPLIT]
         found = [
             *(functools.partial(self._held, width) for width in (lanes, 1)),
@@ -258,8 +279,19 @@ class _Planner:
         return [plan for plan in found if not self._rows.across or plan.args[0] == 1]
 
 
-def schedule(func: tirx.PrimFunc, rows: Rows, facts: Facts) -> tirx.PrimFunc:
-    planner = _Planner(rows, facts)
+def candidates(rows: Rows, facts: Facts) -> list[RowPlan]:
+    """What tuning may try. When to split matters only if a row can be too long to hold."""
+    default = RowPlan.default(rows)
+    may_be_long = not facts.less_equal(rows.length, THREADS * VECTORS) or rows.across
+    few = (0, default.few_blocks, ENOUGH_BLOCKS) if may_be_long else (default.few_blocks,)
+    plans = itertools.starmap(RowPlan, itertools.product(threads.BLOCK_SIZES, (1, 2, 4, 8), few))
+    return [plan for plan in plans if plan != default]
+
+
+def schedule(
+    func: tirx.PrimFunc, rows: Rows, facts: Facts, tuned: RowPlan | None = None
+) -> tirx.PrimFunc:
+    planner = _Planner(rows, facts, tuned or RowPlan.default(rows))
     versions: list[Version] = []
     for plan in planner.plans():
         chosen, sizes = plan()

@@ -9,6 +9,8 @@ from tvm.ir import Var, prim
 from tvm_passes import ir
 from tvm_passes.ir import Expr, Stmt
 
+BLOCK_SIZES = (64, 128, 256, 512, 1024)  # those that tuning tries
+
 
 def thread_loop(var: Var, tag: str, extent: Expr, body: Stmt) -> Stmt:
     domain = tvm.ir.Range.from_min_extent(ir.const_like(0, var), extent)

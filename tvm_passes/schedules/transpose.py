@@ -5,6 +5,7 @@ tile of y and x, fills shared memory along y, and after a barrier empties it alo
 """
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator
 
 from tvm import tirx
@@ -147,13 +148,22 @@ class Transpose:
             return x * self.side + x // self.lanes * self.lanes + y
         return x * (self.side + max(1, 4 // ir.bytes_of(dtype))) + y
 
-    def version(self, axes: Axes, staged: list[Expr]) -> Version | None:
+    def version(self, elements: Elements, facts: Facts) -> Version | None:
+        """None if the kernel is no transpose, or this tile does not suit it."""
+        found = _read(elements, facts)
+        return self._version(*found) if found and self.lanes <= _most_lanes(*found) else None
+
+    def _fits(self, staged: list[Expr]) -> bool:
+        cell = sum(ir.bytes_of(ir.dtype_of(e)) for e in staged)
+        return self.side * (self.side + 4) * cell <= MOST_SHARED_BYTES
+
+    def _version(self, axes: Axes, staged: list[Expr]) -> Version | None:
         facts, side, lanes = axes.facts, self.side, self.lanes
         tiles = [
             tirx.decl_buffer((side * (side + 4),), ir.dtype_of(e), "tile", scope="shared")
             for e in staged
         ]
-        if sum(side * (side + 4) * ir.bytes_of(ir.dtype_of(e)) for e in staged) > MOST_SHARED_BYTES:
+        if not self._fits(staged):
             return None
         cells = [
             tirx.BufferLoad(tile, [self._cell(axes.x % side, axes.y % side, ir.dtype_of(e))])
@@ -205,10 +215,13 @@ class Transpose:
         return Condition.at_least(height * width - tiles * (self.side**2 // emptiest), 0)
 
 
-def versions(elements: Elements, facts: Facts) -> list[Version]:
-    """For large launches: a tile of vectors and a tile of scalars. None if it is no transpose."""
-    if (axes := axes_of(elements, facts)) is None or not (staged := _staged(axes)):
-        return []
+def _read(elements: Elements, facts: Facts) -> tuple[Axes, list[Expr]] | None:
+    """A transpose's axes, and the values that pass through its tile."""
+    axes = axes_of(elements, facts)
+    return (axes, staged) if axes and (staged := _staged(axes)) else None
+
+
+def _most_lanes(axes: Axes, staged: list[Expr]) -> int:
     somewhere = axes.stores[0].cell
     widest = max(
         *(ir.bytes_of(ir.dtype_of(e)) for e in staged),
@@ -216,10 +229,29 @@ def versions(elements: Elements, facts: Facts) -> list[Version]:
         *(store.size for store in axes.stores),
         *(load.size for load in loads_of(axes.stores) if axes.runs_along(load, axes.x)),
     )
-    lanes = WIDEST // widest
+    return WIDEST // widest
+
+
+def versions(elements: Elements, facts: Facts) -> list[Version]:
+    """For large launches: a tile of vectors and a tile of scalars. None if it is no transpose."""
+    if (found := _read(elements, facts)) is None:
+        return []
+    lanes = _most_lanes(*found)
     side = max(32, VECTORS_IN_A_ROW * lanes)
-    found = (
-        Transpose(side, lanes, 128 if side == 32 else THREADS).version(axes, staged),
-        Transpose(min(side, 64), 1, 128 if side == 32 else THREADS).version(axes, staged),
-    )
-    return [version for version in found if version is not None]
+    size = 128 if side == 32 else THREADS
+    defaults = Transpose(side, lanes, size), Transpose(min(side, 64), 1, size)
+    return [version for tile in defaults if (version := tile._version(*found)) is not None]
+
+
+def candidates(elements: Elements, facts: Facts) -> list[Transpose]:
+    """What tuning may try: the tiles that fit, in which each thread takes from 1 to 16 turns."""
+    if (found := _read(elements, facts)) is None:
+        return []
+    choices = itertools.product((16, 32, 64, 128), {1, _most_lanes(*found)}, threads.BLOCK_SIZES)
+    return [
+        tile
+        for tile in itertools.starmap(Transpose, choices)
+        if tile._fits(found[1])
+        and tile.side // tile.lanes <= tile.threads
+        and 1 <= tile.side**2 // tile.lanes // tile.threads <= 16
+    ]

@@ -19,6 +19,7 @@ from tvm_passes.schedules import reductions, rows
 from tvm_passes.versions.launches import has_host_code
 
 _originals: dict[str, tirx.PrimFunc] = {}
+_tuned: dict[str, tirx.PrimFunc] = {}  # under the same names
 _deferring: ContextVar[bool] = ContextVar("tvm_passes.deferring", default=False)
 
 
@@ -43,12 +44,23 @@ def schedule(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
         return func
     if not _deferring.get():
         return rows.schedule(func, found, facts)
+    return put_off(func)
+
+
+def put_off(func: tirx.PrimFunc, tuned: tirx.PrimFunc | None = None) -> tirx.PrimFunc:
+    """`func`, which `schedule_deferred` will schedule: as `tuned` is, or else by default."""
     _originals[key := uuid.uuid4().hex] = func
+    if tuned is not None:
+        _tuned[key] = tuned
     return func.with_attr(UNSCHEDULED, key)
 
 
 def schedule_deferred(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
     if (original := as_written(func)) is None:
+        return func
+    if (tuned := _tuned.get(str(func.attrs[UNSCHEDULED]))) is not None:
+        return original.with_body(tuned.body).with_attrs({**tuned.attrs, **original.attrs})
+    if facts.target is None or facts.target.kind.name != "cuda":
         return func
     facts = Facts.at_entry(original, facts.options, facts.target)
     try:

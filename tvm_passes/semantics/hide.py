@@ -28,7 +28,7 @@ _ADDRESS_TYPES = ("int32", "int64")
 _INT32_MAX = 2**31 - 1
 _SMALLER_THAN_A_SIZE = 2**24  # a bound that no expression of symbolic sizes is likely to have
 _LOGIC = (prim.And, prim.Or, prim.Not)
-_HINTS = (ir.LIKELY, "tirx.tvm_thread_invariant")  # other passes look for these around a condition
+_HINTS = (ir.LIKELY, ir.INVARIANT)  # other passes look for these around a condition
 
 
 def hide_data(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:

@@ -35,6 +35,7 @@ _OPERATIONS: dict[Any, Callable[..., Any]] = {
     intrinsics.saturate.name: int,
     ir.KEEP: lambda value, _: value, ir.LIKELY: lambda value: value,
     ir.PREFER: lambda value: value, ir.PINNED: lambda value: value,
+    ir.INVARIANT: lambda value: value,
 }  # fmt: skip
 
 

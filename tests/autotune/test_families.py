@@ -1,0 +1,96 @@
+"""A family's candidates are right at every size, and stay usable when the list changes."""
+
+import random
+
+import numpy as np
+import pytest
+from tvm import te, topi
+
+from tests.autotune.helpers import matrix, naming, numpy_softmax, scale, softmax, transpose
+from tvm_passes import Options
+from tvm_passes.autotune import families, schedules, tasks
+from tvm_passes.execution import inputs
+from tvm_passes.schedules.pointwise import Pointwise
+from tvm_passes.schedules.rows import RowPlan
+from tvm_passes.schedules.transpose import Transpose
+
+
+def widening_add():
+    x, bias = matrix(dtype="int8"), te.placeholder((1,), "float32")
+    return te.create_prim_func([x, bias, te.compute(x.shape, lambda i, j: x[i, j] + bias[0], "y")])
+
+
+def half_transpose():
+    x = matrix(dtype="float16")
+    return te.create_prim_func([x, topi.transpose(x)])
+
+
+def column_sums():
+    x = matrix()
+    return te.create_prim_func([x, topi.sum(x, 0)])
+
+
+MATRICES = [(0, 5), (1, 1), (3, 37), (48, 80), (136, 264), (131, 259)]
+CASES = {
+    "scale": (scale, lambda x: x * 2, MATRICES),
+    "widening_add": (widening_add, np.add, MATRICES),
+    "transpose": (transpose, np.transpose, MATRICES),
+    "half_transpose": (half_transpose, np.transpose, MATRICES),
+    "softmax": (softmax, numpy_softmax, [(1, 1), (9, 37), (3, 1024), (2, 9000), (1, 70001)]),
+    "constant_softmax": (lambda: softmax("n", 1200), numpy_softmax, [(1, 0), (70, 0)]),
+    "column_sums": (column_sums, lambda x: x.sum(0, np.float64), [(1, 1), (37, 70), (3000, 5)]),
+}
+
+
+def launched_blocks(device, name, parameters):
+    """Checks the values at each size of a case, and returns the threads of each block launched."""
+    make, reference, points = CASES[name]
+    func = tasks.canonical(make())
+    program = device.build(schedules.scheduled(func, naming(parameters), device.target))
+    threads = []
+    for n, m in points:
+        *args, out = inputs.generate(func, {"n": n, "m": m})
+        result = program(*args, out)
+        expected = reference(*args)
+        atol = 1e-4 if name == "column_sums" else 0
+        np.testing.assert_allclose(result.args[-1], expected, 1e-5, atol, err_msg=f"{parameters}")
+        threads.append([launch.block[0] for launch in result.launches])
+    return threads
+
+
+def test_a_tuned_kernel_serves_small_launches_and_the_defaults_what_it_refuses(cuda):
+    threads = launched_blocks(cuda, "transpose", Transpose(side=64, lanes=4, threads=512))
+    assert threads == [[], [1024], [1024], [512], [512], [1024]]
+
+
+def test_parameters_that_are_no_candidate_still_apply(cuda):
+    odd = Pointwise(threads=96, turns=3, lanes=2)
+    assert odd not in families.candidates(tasks.canonical(scale()), cuda.target, Options())
+    assert launched_blocks(cuda, "scale", odd)[3] == [96]
+
+
+def test_parameters_of_a_later_release_are_refused_by_name(emulator):
+    with pytest.raises(ValueError, match=r"no schedule 'Future size=1'; upgrade"):
+        families.scheduled(scale(), "Future size=1", emulator.target, "tvm_passes")
+
+
+@pytest.mark.parametrize(
+    ("func", "switch", "kinds"),
+    [
+        (scale(8, 8), "vectorize_kernels", {Pointwise}),
+        (transpose(), "vectorize_kernels", {Pointwise, Transpose}),
+        (softmax(), "schedule_kernels", {RowPlan}),
+    ],
+)
+def test_a_function_gets_the_families_that_are_switched_on(emulator, func, switch, kinds):
+    func = tasks.canonical(func)
+    assert set(map(type, families.candidates(func, emulator.target, Options()))) == kinds
+    assert families.candidates(func, emulator.target, Options(**{switch: False})) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_candidates_are_right(cuda, name):
+    found = families.candidates(tasks.canonical(CASES[name][0]()), cuda.target, Options())
+    for parameters in [found[0], found[-1], *random.Random(name).sample(found, 2)]:
+        assert [parameters.threads] in [t[:1] for t in launched_blocks(cuda, name, parameters)]

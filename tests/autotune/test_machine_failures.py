@@ -1,0 +1,63 @@
+"""A failure of the machine uses up no trial."""
+
+import itertools
+
+import pytest
+
+from tests.autotune.helpers import finished, scores, transpose
+from tvm_passes import autotune
+from tvm_passes.autotune import jobs
+from tvm_passes.autotune.schedules import UNTUNED
+from tvm_passes.execution.pool import Pool
+
+FULL_DISK = RuntimeError("Compilation error:\nld: final link failed: No space left on device")
+
+
+def tune(directory, trials):
+    shapes = [{"n": 64, "m": 96}]
+    return autotune.tune(transpose(), "llvm", directory, trials, shapes=shapes, progress=False)
+
+
+def break_workers(patch, error, when):
+    """A worker raises `error` in place of each job for which `when(job, arguments)` holds."""
+    call = Pool.call
+
+    def fail(*_):
+        raise error
+
+    def call_or_fail(self, timeout, job, *args):
+        return call(self, timeout, fail if when(job, args) else job, *args)
+
+    patch.setattr(Pool, "call", call_or_fail)
+
+
+def builds_a_candidate(job, args):
+    return job is jobs.build and UNTUNED not in args[0].traces.values()
+
+
+@pytest.mark.parametrize(
+    ("error", "when", "message"),
+    [
+        (FULL_DISK, builds_a_candidate, "No space left on device"),
+        (MemoryError(), lambda job, _: job is not jobs.build, "MemoryError"),
+        (RuntimeError("exit status 1"), lambda *_: True, "the untuned build now fails too"),
+    ],
+    ids=["disk", "memory", "unnamed"],
+)
+def test_the_run_stops_and_a_later_one_has_the_whole_budget(
+    tmp_path, monkeypatch, error, when, message
+):
+    with monkeypatch.context() as patch, pytest.raises(autotune.TuningError, match=message):
+        break_workers(patch, error, lambda *call: finished(tmp_path) and when(*call))
+        tune(tmp_path, 3)
+    assert list(map(len, scores(tmp_path))) == [1]
+    tune(tmp_path, 3)
+    assert list(map(len, scores(tmp_path))) == [1, 1, 1]
+
+
+def test_a_failure_that_does_not_come_again_is_not_stored(tmp_path, monkeypatch):
+    count = itertools.count()
+    error = RuntimeError("connection reset")
+    break_workers(monkeypatch, error, lambda *call: builds_a_candidate(*call) and not next(count))
+    tune(tmp_path, 2)
+    assert list(map(len, scores(tmp_path))) == [1, 1]

@@ -1,0 +1,103 @@
+"""Decides which of a task's schedules are the best, as their trials come in.
+
+The fastest of many noisy times is partly luck. So a candidate that seems to beat the best at some
+sample is first checked, and then timed again in turns with the default and the best so far. Only
+that playoff changes the result.
+"""
+
+import json
+import threading
+from collections.abc import Sequence
+
+from tvm_passes.autotune import ranges
+from tvm_passes.autotune.errors import machine_failed
+from tvm_passes.autotune.jobs import Recipe
+from tvm_passes.autotune.manifest import Best, Entry
+from tvm_passes.autotune.runners import Runner, WrongOutput
+from tvm_passes.autotune.schedules import UNTUNED, TraceJSON
+from tvm_passes.execution.devices import Program
+from tvm_passes.execution.pool import TrialFailed
+from tvm_passes.options import Options
+
+_TRIAL_ROUNDS, _PLAYOFF_ROUNDS = 3, 9
+_DEFAULT = json.dumps(UNTUNED)
+
+
+class Contest:
+    """Several threads may call `trial` at once."""
+
+    def __init__(self, entry: Entry, runner: Runner, options: Options) -> None:
+        self.best = entry.best
+        self._entry, self._task, self._runner, self._options = entry, entry.task, runner, options
+        # The default and then the best so far, by their traces as JSON.
+        self._holders: dict[str, Program] = {}
+        self._playing = threading.Lock()
+
+    def recipe(self, trace: TraceJSON) -> Recipe:
+        everywhere = dict.fromkeys(self._task.samples, trace)
+        target, pipeline = self._runner.target, self._entry.pipeline
+        return Recipe(self._task.func, everywhere, target, pipeline, self._options)
+
+    def open(self) -> Best:
+        """Build the default and the stored best, and measure them unless their times are stored.
+
+        Raises TrialFailed if that fails twice. No candidate can be checked then.
+        """
+        try:
+            return self._open()
+        except TrialFailed:  # a server may have died
+            return self._open()
+
+    def _open(self) -> Best:
+        for trace in (UNTUNED, *(self.best.traces if self.best else ())):
+            if (key := json.dumps(trace)) not in self._holders:
+                self._holders[key] = self._runner.build(self.recipe(trace))
+        return self.best if self.best and self.best.times else self._play(self._holders)
+
+    def trial(self, trace: TraceJSON, built: Program | TrialFailed) -> Sequence[float]:
+        """A candidate's time at each sample. Raises TrialFailed only if it is itself to blame.
+
+        A full disk or a lost server can look like any other failure. So the default is built and
+        run, which shows whether the machine works, and then the candidate gets a second chance.
+        """
+        try:
+            if not isinstance(built, TrialFailed):
+                return self._measure(trace, built)
+        except WrongOutput:
+            raise
+        except TrialFailed:
+            pass
+        try:
+            control = self._runner.build(self.recipe(UNTUNED))
+            self._runner.times(self._task, [control], 1)
+            self._runner.discard(control)
+        except TrialFailed as failure:
+            raise machine_failed(f"the untuned build now fails too: {failure}") from None
+        return self._measure(trace, self._runner.build(self.recipe(trace)))
+
+    def _measure(self, trace: TraceJSON, program: Program) -> Sequence[float]:
+        assert self.best is not None
+        key = json.dumps(trace)
+        try:
+            (found,) = self._runner.times(self._task, [program], _TRIAL_ROUNDS)
+            times = [time.median for time in found]
+            if any(new < old for new, old in zip(times, self.best.times, strict=True)):
+                self._runner.check(self._task, self._holders[_DEFAULT], program)
+                with self._playing:
+                    self._play({**self._holders, key: program})
+            return times
+        finally:
+            if self._holders.get(key) is not program:
+                self._runner.discard(program)
+
+    def _play(self, players: dict[str, Program]) -> Best:
+        keys = list(players)
+        times = self._runner.times(self._task, list(players.values()), _PLAYOFF_ROUNDS)
+        winners = ranges.assign(times, list(self._task.samples.values()))
+        won = [times[winner][sample].median for sample, winner in enumerate(winners)]
+        traces = [json.loads(keys[winner]) for winner in winners]
+        self.best = Best(self._task.mean(won), traces, won, [time.median for time in times[0]])
+        self._holders = {keys[k]: players[keys[k]] for k in sorted({0, *winners})}
+        for key in players.keys() - self._holders.keys():
+            self._runner.discard(players[key])
+        return self.best
