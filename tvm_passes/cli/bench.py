@@ -35,6 +35,7 @@ def bench(
     rounds: Rounds = 15,
     json: common.Json = False,
     bound: common.Bounds = None,
+    work_dir: common.WorkDir = None,
 ) -> None:
     """Time stock's build and ours, interleaved, after comparing outputs.
 
@@ -51,6 +52,7 @@ def bench(
             "`check` compares outputs, and `bench --device llvm` times the CPU build"
         )
     runner, rows, loads = Device(device or "gpu"), [], None
+    mod = common.tuned(mod, runner.target, work_dir, options)
     with explained(str(file)):
         if not modules.is_model(mod):
             mod = modules.tir_functions(mod, runner.target)

@@ -32,6 +32,7 @@ def check(
         typer.Option("--inputs", metavar="FILE.npz", help="Run the whole model on these arrays."),
     ] = None,
     bound: common.Bounds = None,
+    work_dir: common.WorkDir = None,
 ) -> None:
     """Compare outputs with stock's, and name the pass behind a difference.
 
@@ -41,6 +42,7 @@ def check(
     """
     asked, options = shapes.parse(shape), common.load_options(config)
     runner, model = common.choose_device(device), common.load(file, bound)
+    model = common.tuned(model, runner.target, work_dir, options)
     with explained(str(file)):
         kernels = modules.tir_functions(model, runner.target)
         homes = dict.fromkeys(modules.entries(kernels), kernels)

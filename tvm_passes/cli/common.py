@@ -23,7 +23,7 @@ from tvm_passes.execution import files, toolchain
 from tvm_passes.execution.devices import Device
 from tvm_passes.execution.errors import cause, explained
 from tvm_passes.execution.toolchain import ToolMissing
-from tvm_passes.options import Options
+from tvm_passes.options import Options, activated
 from tvm_passes.tools import loading
 
 T = TypeVar("T")
@@ -73,6 +73,10 @@ Functions = Annotated[
     typer.Option("--function", metavar="NAME", help="Only this function. Repeatable."),
 ]
 Config = Annotated[Path | None, typer.Option("--config", metavar="TOML", help="A file of options.")]
+WorkDir = Annotated[
+    Path | None,
+    typer.Option("--work-dir", metavar="DIR", help="Use the schedules that `tune` found."),
+]
 Arch = Annotated[
     str | None,
     typer.Option("--arch", metavar="sm_XX", help="By default the GPU's, or sm_90 without one."),
@@ -108,6 +112,20 @@ def check_output(output: Path | None, *sources: Path | None) -> None:
     for source in filter(None, sources):
         if output.is_file() and source.exists() and output.samefile(source):
             raise ValueError(f"{output}: writing it would overwrite the input {source}")
+
+
+def tuned(
+    mod: tvm.IRModule, target: Target, work_dir: Path | None, options: Options
+) -> tvm.IRModule:
+    """`mod`, whose build with the passes takes the schedules of `--work-dir`. Stock's does not."""
+    if work_dir is None:
+        return mod
+    if not options.schedule_kernels:
+        raise ValueError("--work-dir needs ScheduleKernels, the pass that applies its schedules")
+    from tvm_passes.autotune.applying import for_command  # the tuner is slow to import
+
+    with explained("--work-dir"), activated(options):
+        return for_command(mod, target, work_dir)
 
 
 def load_options(path: Path | None) -> Options:

@@ -26,6 +26,7 @@ def export(
     ] = None,
     device: common.DeviceName = None,
     bound: common.Bounds = None,
+    work_dir: common.WorkDir = None,
 ) -> None:
     """Build a shared library with compiled kernels. Needs no GPU.
 
@@ -40,7 +41,7 @@ def export(
     by_arch = {str(target.attrs.get("arch", "llvm")): target for target in targets}
     archs = sorted(by_arch, key=lambda name: (len(name.rstrip("af")), name))  # sm_90 before sm_100
     target = by_arch[archs[0]]  # one source serves them all, so it may use only what the oldest has
-    mod = common.load(file, bound)
+    mod = common.tuned(common.load(file, bound), target, work_dir, options)
     with explained(str(file)), source_only():
         if not modules.is_model(mod):
             mod = modules.tir_functions(mod, target)

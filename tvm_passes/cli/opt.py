@@ -35,6 +35,7 @@ def opt(
     device: common.DeviceName = None,
     output: common.Output = None,
     bound: common.Bounds = None,
+    work_dir: common.WorkDir = None,
 ) -> None:
     """Print a module after the passes: TVMScript, CUDA or a diff.
 
@@ -51,6 +52,7 @@ def opt(
     if names:
         switches = {switch: name in names for name, switch in SWITCHES.items()}
         options = dataclasses.replace(options, **switches)
+    mod = common.tuned(mod, target, work_dir, options)
     with explained(str(file)):
         if builds or modules.is_model(mod):
             mod = modules.tir_functions(mod, target)

@@ -54,6 +54,7 @@ def report(
     plot: Plot = None,
     counts: Counts = False,
     bound: common.Bounds = None,
+    work_dir: common.WorkDir = None,
 ) -> None:
     """Estimate each kernel's time, with and without the passes.
 
@@ -72,7 +73,7 @@ def report(
         common.check_output(plot, file, config)
         with explained("--plot has nothing to draw"):
             profiler.card_for(arch)
-    loaded = common.load(file, bound)
+    loaded = common.tuned(common.load(file, bound), target, work_dir, options)
     with explained(str(file)):
         with trace() as lowering:
             lowered = modules.lowered(loaded, target)

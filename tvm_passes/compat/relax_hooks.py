@@ -1,7 +1,8 @@
-"""Puts a pass of ours before one of Relax's, in each pipeline that is made in `pass_context()`."""
+"""Puts a pass of ours beside one of Relax's, in each pipeline that is made in `pass_context()`."""
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import tvm
 from tvm.ir.transform import Pass
@@ -24,6 +25,22 @@ def run_before(make: Callable[[], Pass], anchor: str) -> None:
         return tvm.transform.Sequential([make(), stock()], name=anchor)
 
     setattr(transform, anchor, with_ours)
+
+
+@functools.cache
+def run_after_legalizing(make: Callable[[], Pass]) -> None:
+    """From now on, after each `LegalizeOps`."""
+    from tvm.relax import transform
+
+    stock = transform.LegalizeOps
+
+    @functools.wraps(stock)
+    def with_ours(*args: Any, **kwargs: Any) -> Pass:
+        if active_options() is None:
+            return stock(*args, **kwargs)
+        return tvm.transform.Sequential([stock(*args, **kwargs), make()], name="LegalizeOps")
+
+    transform.LegalizeOps = with_ours
 
 
 @functools.cache

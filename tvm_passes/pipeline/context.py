@@ -1,5 +1,6 @@
 """The pipeline that the table describes, and the ways to switch it on."""
 
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -16,6 +17,7 @@ from tvm_passes.compat.splice import Passes, Pipeline, Step, spliced_pipeline
 from tvm_passes.ir.marks import ALIASED
 from tvm_passes.options import Options, activated, active_options, checked
 from tvm_passes.pipeline import bound_passes, index_passes, missed, protect_data, schedule_passes
+from tvm_passes.pipeline import work_dir as tuning
 from tvm_passes.pipeline.table import TABLE, Place
 from tvm_passes.pipeline.tracing import note_host_code
 from tvm_passes.rewriting.passes import AS_STOCK, check_limits, hand_on_marks
@@ -45,7 +47,7 @@ _PARTS: dict[str, dict[Place, Callable[..., Pass]]] = {
 
 # Passes that no option switches off. At each place they run before the table's.
 _BOOKKEEPING: dict[Place, list[Callable[..., Pass]]] = {
-    Place.START: [missed.check_supported, check_limits],
+    Place.START: [missed.check_supported, tuning.apply_to_functions, check_limits],
     Place.COMPACTION: [schedule_passes.except_compact],
     Place.SPLIT: [
         legalise_names,
@@ -94,13 +96,19 @@ def register() -> None:
 class pass_context:
     """A `PassContext` in which every build on this thread goes through the passes.
 
-    Arguments other than `options` are `PassContext`'s own. Without `options`, those of an
-    enclosing `pass_context()` apply, or else the defaults. Like a `PassContext`, it can be entered
-    any number of times.
+    `work_dir` is a tuning directory, whose schedules the builds then use. Without it or `options`,
+    those of an enclosing `pass_context()` apply. The other arguments are `PassContext`'s own. Like
+    a `PassContext`, it can be entered any number of times.
     """
 
-    def __init__(self, *args: Any, options: Options | None = None, **kwargs: Any) -> None:
-        self._options = checked(options)
+    def __init__(
+        self,
+        *args: Any,
+        options: Options | None = None,
+        work_dir: str | os.PathLike[str] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self._options, self._work_dir = checked(options), tuning.checked(work_dir)
         self._context = PassContext(*args, **kwargs)
         self._open: dict[int, list[ExitStack]] = {}  # by thread
 
@@ -110,7 +118,9 @@ class pass_context:
         relax_steps.install()
         relax_hooks.run_before(drop_dead_reshapes, "ToNonDataflow")
         relax_hooks.run_before_dlight(transform.ScheduleKernels)
+        relax_hooks.run_after_legalizing(tuning.apply_to_model)
         with ExitStack() as stack:
+            stack.enter_context(tuning.using(self._work_dir or tuning.active()))
             stack.enter_context(activated(self._options or active_options() or Options()))
             stack.enter_context(missed.warning_once())
             stack.enter_context(self._context)

@@ -1,0 +1,162 @@
+"""A directory reaches a build through `apply`, `pass_context(work_dir=...)` and --work-dir."""
+
+import json
+import warnings
+
+import numpy as np
+import pytest
+import tvm
+
+import tvm_passes
+from tests.autotune.helpers import (
+    H100,
+    assert_runs_model,
+    model,
+    naming,
+    numpy_softmax,
+    softmax,
+    store_best,
+    transpose,
+)
+from tvm_passes import autotune
+from tvm_passes.autotune import schedules, targets, tasks
+from tvm_passes.autotune.manifest import ESTIMATE, TIME
+from tvm_passes.cli import main
+from tvm_passes.execution import toolchain
+from tvm_passes.execution.build import STOCK
+from tvm_passes.execution.tensors import Sparse
+from tvm_passes.schedules.pointwise import Pointwise
+from tvm_passes.schedules.rows import RowPlan
+
+# No default has blocks of 64 or 512 threads.
+TRACES = {"softmax": [naming(RowPlan(64, 2, 0))], "transpose": [naming(Pointwise(512, 2, 1))]}
+BATCH = [{"batch": 8}]
+
+
+def threads(program):
+    return [launch.block[0] for launch in program.launches(Sparse((8, 4, 16), "float32"))]
+
+
+def compiled(device, mod):
+    with device.compiling() as target:
+        return device.adopt(tvm.compile(mod, target))
+
+
+@pytest.mark.parametrize("how", ["apply", "apply inside", "work_dir"])
+def test_a_model_takes_tuned_schedules_in_place_of_those_of_the_passes(tmp_path, emulator, how):
+    store_best(tmp_path, model(), emulator.target, BATCH, TRACES)
+    mod = autotune.apply(model(), emulator.target, tmp_path).mod if how == "apply" else model()
+    with tvm_passes.pass_context(work_dir=tmp_path if how == "work_dir" else None):
+        if how == "apply inside":
+            mod = autotune.apply(mod, emulator.target, tmp_path).mod
+        with warnings.catch_warnings(action="error"):
+            program = compiled(emulator, mod)
+    assert threads(program) == [64, 512]
+    assert_runs_model(program)
+
+
+def test_a_directory_reaches_inner_contexts_and_no_other_build(tmp_path, emulator):
+    store_best(tmp_path, model(), emulator.target, BATCH, {"transpose": TRACES["transpose"]})
+    with tvm_passes.pass_context(work_dir=tmp_path):
+        with pytest.warns(UserWarning, match="no timed record for this target of: softmax$"):
+            assert threads(emulator.build(model())) == [256, 512]
+        assert 512 not in threads(emulator.build(model(), STOCK))
+    assert 512 not in threads(emulator.build(model()))
+
+
+def test_a_function_with_no_schedule_is_built_from_a_directory(tmp_path, emulator):
+    func = softmax("n", 48)
+    store_best(tmp_path, func, emulator.target, [{"n": 8}], {"main": TRACES["softmax"]})
+    with tvm_passes.pass_context(work_dir=tmp_path):
+        program = compiled(emulator, softmax("rows", 48))
+    result = program(x := np.random.default_rng(0).random((9, 48), np.float32), x)
+    assert [launch.block[0] for launch in result.launches] == [64]
+    np.testing.assert_allclose(result.args[1], numpy_softmax(x), rtol=1e-5)
+
+
+def parallel_trace(func):
+    sch = tvm.s_tir.Schedule(tasks.canonical(func))
+    sch.parallel(sch.get_loops(sch.get_sblock("T_transpose"))[0])
+    return schedules.as_json(sch.trace)
+
+
+def is_parallel(executable):
+    modules = executable.mod._collect_from_import_tree(lambda module: module.kind == "llvm")
+    return any("ParallelLaunch" in module.inspect_source("ll") for module in modules)
+
+
+@pytest.mark.filterwarnings("ignore:.*has no timed record")
+def test_on_llvm(tmp_path):
+    kernel = tasks.as_module(model(), targets.resolve("llvm"))["transpose"]
+    store_best(tmp_path, model(), "llvm", BATCH, {"transpose": [parallel_trace(kernel)]})
+    for mod in (model(), kernel.with_attr("global_symbol", "main")):
+        with tvm_passes.pass_context(work_dir=tmp_path):
+            assert is_parallel(tvm.compile(mod, "llvm"))
+        with tvm_passes.pass_context():
+            assert not is_parallel(tvm.compile(mod, "llvm"))
+
+
+def test_estimates_are_used_with_a_warning_and_never_beside_times(tmp_path, emulator):
+    store_best(tmp_path, model(), emulator.target, BATCH, TRACES, ESTIMATE)
+    with tvm_passes.pass_context(work_dir=tmp_path):
+        with pytest.warns(UserWarning, match="rest on an estimate"):
+            assert threads(emulator.build(model())) == [64, 512]
+        store_best(tmp_path, model(), emulator.target, BATCH, {"softmax": TRACES["softmax"]}, TIME)
+        with pytest.warns(UserWarning, match="no timed record .* transpose"):
+            assert 512 not in threads(emulator.build(model()))
+
+
+def test_a_directory_that_is_none_is_refused_at_once(tmp_path):
+    with pytest.raises(ValueError, match="not a tuning directory"):
+        tvm_passes.pass_context(work_dir=tmp_path)
+
+
+@pytest.fixture
+def command(tmp_path, capsys):
+    def run(name, mod, *flags, status=0):
+        (file := tmp_path / "module.json").write_text(tvm.ir.save_json(mod))
+        try:
+            main([name, str(file), "--work-dir", str(tmp_path / "work"), *map(str, flags)])
+        except SystemExit as stopped:
+            assert (stopped.code or 0) == status, capsys.readouterr()
+        return capsys.readouterr()
+
+    return run
+
+
+def test_report_and_opt_take_a_directory_that_was_tuned_for_a_tag(tmp_path, command):
+    traces = {"transpose": [naming(Pointwise(512, 2, 1)), naming(Pointwise(64, 1, 1))]}
+    store_best(tmp_path / "work", model(), H100, [{"batch": 1}, {"batch": 64}], traces)
+    flags = "--arch", "sm_90", "--function", "transpose"
+    printed = command("report", model(), *flags, "--shape", "batch=2", "--json").out
+    (row,) = json.loads(printed)["functions"]
+    assert "ScheduleKernels" in row["passes"]
+    assert ["batch <= 8" in v["conditions"] for v in row["versions"] if v["runs"]] == [True]
+    diff = command("opt", model(), *flags, "--cuda", "--diff").out
+    assert {line[0] for line in diff.splitlines() if "__launch_bounds__(512)" in line} == {"+"}
+
+
+def test_export_ships_the_tuned_kernels(tmp_path, command, monkeypatch):
+    sources, compile_cubin = [], toolchain.compile_cubin
+    monkeypatch.setattr(
+        toolchain, "compile_cubin", lambda code, arch: sources.append(code) or compile_cubin(code)
+    )
+    store_best(tmp_path / "work", model(), H100, BATCH, TRACES)
+    command("export", model(), "--arch", "sm_90", "-o", tmp_path / "model.so")
+    assert all(f"__launch_bounds__({count})" in sources[0] for count in (64, 512))
+    printed = command("export", model(), "--arch", "sm_80", "-o", tmp_path / "model.so")
+    assert "has no timed record for this target of: softmax, transpose" in printed.err
+
+
+def test_check_and_bench_compare_the_tuned_build_with_stocks_untuned_one(tmp_path, command):
+    """At the end the tuned schedule is made wrong, which stock's build must not share."""
+    func = transpose().with_attr("global_symbol", "main")
+    mod, shapes = tvm.IRModule({"main": func}), [{"n": 8, "m": 8}]
+    store_best(tmp_path / "work", mod, "llvm", shapes, {"main": [parallel_trace(func)]})
+    assert "the same as stock" in command("check", mod, "--device", "llvm").out
+    assert "speed-up" in command("bench", mod, "--device", "llvm", "--rounds", 1).out
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(schedules, "_body_for", lambda *_: tvm.tirx.Evaluate(0))
+        printed = command("check", mod, "--device", "llvm", status=1).out
+        assert "NOT INTENDED, by ScheduleKernels" in printed
+        assert "not intended" in command("bench", mod, "--device", "llvm", status=1).err
