@@ -50,7 +50,7 @@ def test_a_bad_file_is_named_with_the_cause(cli, write, name, contents, cause):
 
 @pytest.mark.parametrize("command", ["report", "opt", "check", "bench"])
 def test_a_missing_file_or_a_directory(cli, tmp_path, command):
-    cli(command, tmp_path / "gone.py").refused("gone.py", "no such file")
+    cli(command, tmp_path / "gone.py").refused("gone.py", "No such file")
     cli(command, tmp_path).refused(tmp_path, "directory")
 
 
@@ -136,7 +136,9 @@ def test_a_script_may_print_and_import_its_neighbours(cli, write):
 
 def test_a_size_that_was_not_given_is_called_a_default(cli, write):
     file = write("a.py", TRANSPOSE.replace("(cols, rows), ", "(cols, rows - 5), "))
-    cli("report", file, "--shape", "rows=2").refused("rows=2, cols=64 (by default)", "(64, -3)")
+    cli("report", file, "--shape", "rows=2").refused(
+        "--shape rows=2 (by default, cols=64)", "(64, -3)"
+    )
 
 
 def test_no_output_overwrites_an_input(cli, transpose, write, tmp_path):

@@ -22,7 +22,8 @@ def parse(words: Sequence[str] | None) -> dict[str, Range]:
                 raise ValueError(
                     f"--bound takes 'NAME<=INTEGER' or 'NAME>=INTEGER', in quotes, not '{word}'"
                 )
-            name, limit, gap = match["name"], int(match["limit"]), len(match["sign"]) == 1
+            name, limit = match["name"], int(match["limit"])
+            gap = 0 if "=" in match["sign"] else 1  # n < 8 means n <= 7
             if abs(limit) >= 2**63:
                 raise ValueError(f"--bound {part.strip()}: no size is that large")
             one = Range(highest=limit - gap) if "<" in match["sign"] else Range(limit + gap)
@@ -31,7 +32,7 @@ def parse(words: Sequence[str] | None) -> dict[str, Range]:
 
 
 def declare(mod: tvm.IRModule, bounds: dict[str, Range]) -> tvm.IRModule:
-    """`mod`, whose entry points declare these bounds beside their own."""
+    """`mod`, with these bounds added to those that its entry points declare."""
     if not bounds:
         return mod
     if modules.is_lowered(mod):

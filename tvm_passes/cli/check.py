@@ -45,7 +45,7 @@ def check(
     model = common.tuned(model, runner.target, work_dir, options)
     with explained(str(file)):
         kernels = modules.tir_functions(model, runner.target)
-        homes = dict.fromkeys(modules.entries(kernels), kernels)
+        homes = dict.fromkeys(modules.entries(kernels), kernels)  # the module of each function
         if modules.is_model(model):
             homes |= dict.fromkeys(modules.entries(model), model)
         homes = modules.chosen(homes, function)
@@ -95,7 +95,7 @@ def _own_cases(
 def _against(
     framework: Framework, args: list[Any], comparison: Comparison, tolerance: float
 ) -> dict[str, Any]:
-    """Each build's error relative to the framework's output. It is None where it is not finite."""
+    """Each build's error relative to the framework's output, with None for an infinite one."""
     if isinstance(theirs := framework.outputs(args), str):
         return {"failure": theirs}
     found: dict[str, Any] = {"failure": None}

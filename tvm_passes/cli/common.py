@@ -161,9 +161,9 @@ def table(first: str, *others: str) -> Table:
     return result
 
 
-def progress(items: Sequence[T], doing: str) -> Iterator[T]:
+def progress(items: Sequence[T], doing: str) -> Iterable[T]:
     """`items`, with a bar on standard error if that is a terminal."""
-    yield from track(items, doing, console=err, transient=True, disable=not err.is_terminal)
+    return track(items, doing, console=err, transient=True, disable=not err.is_terminal)
 
 
 def emit(text: str, output: Path | None = None) -> None:
@@ -184,7 +184,7 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 @contextmanager
 def short_errors() -> Iterator[None]:
-    """A warning inside is one line. So is an error, which exits with status 2."""
+    """Print each warning as one line. Print an error as one line too, and exit with status 2."""
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning

@@ -11,7 +11,7 @@ from tvm_passes.tools import compare, transformer
 from tvm_passes.tools.report import report as count
 
 _SIZES = {"batch": 4, "length": 72, "past": 40}  # large enough for the vector kernels
-_ULPS = 256  # of float32: NumPy works in float64 here, and a GPU's tanh and exp are approximate
+_ULPS = 256  # the tolerance, in units of float32's last place: a GPU's tanh and exp are inexact
 
 
 def demo(

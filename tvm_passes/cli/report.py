@@ -97,7 +97,7 @@ def report(
 def _run_model(
     lowered: tvm.IRModule, entries: dict[str, Any], given: inputs.Sizes, target: Target
 ) -> tuple[counting.Calls | None, inputs.Sizes | None]:
-    """A model's calls and its sizes, or neither if it cannot run on shapes alone."""
+    """The calls that a model makes, and its sizes. Both are None if it needs more than shapes."""
     entries = {"main": entries["main"]} if "main" in entries else entries
     sizes: dict[str, int | float] = {}
     try:
@@ -152,7 +152,7 @@ def _subject(rows: Sequence[Row], arch: str, sizes: inputs.Sizes | None) -> str:
 def show(
     rows: Sequence[Row], arch: str, counts: bool = False, sizes: inputs.Sizes | None = None
 ) -> None:
-    """`sizes` are a model's, and stand for those of its functions."""
+    """For a model, the heading gives its `sizes` in place of those of each function."""
     _say(f"Stock TVM and tvm_passes, for {_subject(rows, arch, sizes)}")
     if estimated := counting.costs(rows):
         _show_estimates(rows)

@@ -1,7 +1,7 @@
 """Export a library whose kernels are compiled, on a machine that has no GPU.
 
-There TVM stores CUDA source, and compiles it at load through a Python callback that a C++ program
-lacks. Its loader takes cubins too, so we swap them into the bytes that the library embeds.
+Without a GPU, TVM stores CUDA source, and compiles it at load through a Python callback that a C++
+program lacks. Its loader takes cubins too, so we swap them into the bytes that the library embeds.
 """
 
 import io

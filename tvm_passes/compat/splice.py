@@ -75,7 +75,7 @@ class _Overlay:
 
 
 class _Splicer:
-    """Stands in for `Sequential` in private copies of the stock functions of one stage."""
+    """Makes copies of TVM's functions for one stage, whose `Sequential` inserts our steps."""
 
     def __init__(self, steps: Sequence[Step], stage: Stage) -> None:
         self._steps, self._stage = [step for step in steps if step.stage == stage], stage

@@ -108,7 +108,7 @@ def architectures() -> list[str]:
 
 
 def configure() -> None:
-    """Make sure of NVRTC and its headers."""
+    """Raise ToolMissing unless NVRTC and its headers are there, and point TVM at them."""
     _nvrtc()
     use_headers()
 
@@ -201,5 +201,5 @@ def load_runtime() -> None:
 
 @functools.cache
 def cuda_runtime() -> ctypes.CDLL:
-    """TVM's CUDA runtime. Through it come the functions of the libcudart that TVM uses."""
+    """TVM's CUDA runtime library. Look up `cuda*` functions in it, to get TVM's own libcudart."""
     return ctypes.CDLL(str(Path(tvm.__file__).parent / "lib" / "libtvm_runtime_cuda.so"))

@@ -20,13 +20,13 @@ _INFIX: dict[Any, tuple[str, int]] = {
 _NOT = 3
 
 
-def text_of(e: Expr, special: Callable[[Expr], str | None] = lambda _: None) -> str:
-    """`special` may give the text of any part."""
+def text_of(e: Expr, special: Callable[[Expr], Expr | str | None] = lambda _: None) -> str:
+    """`special` may give, for any part, its text or another expression to write in its place."""
 
     def text(e: Expr, around: int = 0) -> str:
         kind, operands = type(e), ir.children(e)
         if (own := special(e)) is not None:
-            return own
+            return own if isinstance(own, str) else text(own, around)
         if kind is Var:
             return str(e.name)
         if kind in (prim.IntImm, prim.FloatImm):
@@ -45,7 +45,7 @@ def text_of(e: Expr, special: Callable[[Expr], str | None] = lambda _: None) -> 
             name = ir.dtype_of(e) if kind is prim.Cast else kind.__name__.lower()
             return f"{name}({', '.join(map(text, operands))})"
         else:
-            return str(e)
+            return str(e).splitlines()[-1]  # the lines before it declare its variables
         return f"({whole})" if level < around else whole
 
     return text(e)

@@ -29,7 +29,7 @@ def tolerance(dtype: Any) -> float:
 
 
 def tolerance_of(mod: tvm.IRModule) -> float:
-    """That of the narrowest float that the model computes in."""
+    """The tolerance of the narrowest float type that the model computes in."""
     found = {"float64"}
 
     def note(var: Any) -> None:
@@ -42,7 +42,7 @@ def tolerance_of(mod: tvm.IRModule) -> float:
 
 @dataclasses.dataclass(frozen=True)
 class Error:
-    """Of the worst array. Infinite if shapes, integers, NaN or infinities differ."""
+    """The error of the worst array. Infinite if shapes, integers, NaN or infinities differ."""
 
     norm: float
     """The norm of the difference, over the norm of the reference."""
@@ -81,7 +81,7 @@ def _error(expected: np.ndarray, actual: np.ndarray) -> Error:
 
 
 def error(expected: Sequence[Any], actual: Sequence[Any]) -> Error:
-    """Items that are not arrays are passed over."""
+    """The worst error among the arrays. Other items, such as scalars, are ignored."""
     if len(expected) != len(actual):
         return _INFINITE
     pairs = zip(expected, actual, strict=True)

@@ -57,7 +57,7 @@ class Comparison:
     failure: str | None = None
     """Why nothing was compared: the error that both builds end with."""
     outcomes: dict[str, Outcome] = dataclasses.field(default_factory=dict, repr=False)
-    """Of "stock" and "ours"."""
+    """The outcome of each build, under "stock" and "ours"."""
 
 
 class Checker:
@@ -81,7 +81,7 @@ class Checker:
         self.tolerance = accuracy.tolerance_of(mod) if is_model else 0
 
     def skipping(self, count: int) -> Self:
-        """A checker whose builds of ours pass over each kernel's first `count` versions."""
+        """A checker whose builds with the passes skip each kernel's first `count` versions."""
         other = copy.copy(self)
         other._skipped = count
         return other
@@ -169,6 +169,7 @@ class Checker:
     def _intention(
         self, switch: str, previous: Options, before: Outcome, after: Outcome, args: Sequence[Any]
     ) -> str | None:
+        """Why `switch` may change `before` to `after`, or None if it may not."""
         if isinstance(after, str):
             return "an enforced bound" if switch == "enforce_bounds" and REFUSAL in after else None
         if isinstance(before, str) or switch in ("protect_data", "exact_math"):
@@ -202,6 +203,7 @@ class Checker:
         return any(found)
 
     def _describe(self, before: Outcome, after: Outcome, ulps: float = 0) -> str | None:
+        """How two outcomes differ, or None if they count as the same."""
         if isinstance(after, str):
             return None if isinstance(before, str) else after
         if isinstance(before, str):
@@ -231,13 +233,13 @@ def _usual_sizes(func: inputs.Function, given: inputs.Sizes) -> list[inputs.Size
 def _values(func: inputs.Function, sizes: inputs.Sizes, seed: int) -> Iterator[Case]:
     label = "".join(f"{name}={value}, " for name, value in sizes.items())
     yield f"{label}plain values", inputs.generate(func, sizes, seed)
-    # Where sums overflow or a maximum meets NaN, the order decides, and a new schedule has its own.
+    # No edge values for a reduction that we reschedule: with overflow or NaN, its order decides.
     if isinstance(func, tirx.PrimFunc) and as_written(func) is None:
         yield f"{label}edge values", inputs.generate_edges(func, sizes, seed)
 
 
 def cases(func: inputs.Function, given: inputs.Sizes) -> Iterator[Case]:
-    """The usual runs: ones, primes and powers of two for sizes not given."""
+    """The usual runs. Sizes that are not given are 1, then primes, then powers of two."""
     for seed, sizes in enumerate(_usual_sizes(func, given)):
         yield from _values(func, sizes, seed)
 

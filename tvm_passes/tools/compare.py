@@ -50,14 +50,14 @@ def mismatches(expected: np.ndarray, actual: np.ndarray, ulps: float = 0) -> np.
 
 
 def _same_bits(a: np.ndarray, b: np.ndarray) -> bool:
-    """The usual case, found without a float64 copy of each array."""
+    """A quick test for the usual case, which needs no float64 copy of the arrays."""
     return np.array_equal(a.ravel().view(np.uint8), b.ravel().view(np.uint8))
 
 
 def differences(
     expected: Sequence[Any], actual: Sequence[Any], ulps: float = 0
 ) -> list[Difference]:
-    """One entry for each array that differs. Items that are not arrays are passed over."""
+    """One entry for each array that differs. Other items, such as scalars, are ignored."""
     found = []
     for position, (a, b) in enumerate(zip(expected, actual, strict=True)):
         if not isinstance(a, np.ndarray):

@@ -1,8 +1,8 @@
 """Finds the runs that reach each version of a function's kernels.
 
-Small inputs reach only one version. Those for large launches need larger ones, and the later ones
-need a build that passes over the earlier. The host code alone tells what a run would launch, so
-trying a size costs little.
+Small inputs reach only one version. A version for large launches needs larger inputs. A fallback,
+such as the 64-bit one, needs a build that skips the versions before it. Trying a size is cheap,
+because the host code alone tells what a run would launch.
 """
 
 import dataclasses
@@ -17,16 +17,16 @@ from tvm_passes.execution.devices import Program
 from tvm_passes.execution.tensors import Sparse
 from tvm_passes.versions.choice import MOST_VERSIONS
 
-# Multiples of every vector, but of no tile, so that a kernel's edges run too.
+# Multiples of every vector width but of no tile size, so that partly filled tiles run too.
 _LARGER = (16, 48, 80, 272, 1040, 16400, 65552)
-_MOST_BYTES = 2**27  # that the larger sizes may add to a function's arguments
+_MOST_BYTES = 2**27  # how much the larger sizes may add to a function's arguments
 
 
 @dataclasses.dataclass(frozen=True)
 class Run:
     sizes: inputs.Sizes
     skipped: int
-    """How many of each kernel's versions the build passes over."""
+    """How many of each kernel's versions the build skips."""
 
 
 def further_runs(
@@ -35,7 +35,7 @@ def further_runs(
     given: inputs.Sizes,
     build: Callable[[int], Program],
 ) -> tuple[list[Run], list[str]]:
-    """The runs that launch a kernel which none at the sizes `done` does, and the kernels left."""
+    """Runs for the kernels that the sizes in `done` do not launch, and the kernels still missed."""
     larger = (inputs.complete(func, given, [size]) for size in _LARGER)
     most = _bytes(func, done[0]) + _MOST_BYTES
     candidates = [*reversed(done), *(sizes for sizes in larger if _bytes(func, sizes) <= most)]

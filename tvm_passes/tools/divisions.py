@@ -1,20 +1,14 @@
 """The divisions by a run-time integer in a kernel, written so that a person can read them."""
 
+import functools
+
 import tvm
 from tvm import tirx
 
 from tvm_passes import ir
+from tvm_passes.ir.text import text_of
 
-_DEEPEST_EXPANSION = 6  # past this many operators, a variable reads better than its definition
-_OPERATORS = {
-    tirx.Add: ("+", 1),
-    tirx.Sub: ("-", 1),
-    tirx.Mul: ("*", 2),
-    tirx.Div: ("/", 2),
-    tirx.Mod: ("%", 2),
-    tirx.FloorDiv: ("//", 2),
-    tirx.FloorMod: ("%", 2),
-}
+_LONGEST_DEFINITION = 60  # characters; past this, a variable reads better than what it stands for
 
 
 def _bindings(func: tirx.PrimFunc) -> list[tuple[tvm.ir.Var, ir.Expr]]:
@@ -28,35 +22,31 @@ def _is_run_time_division(e: ir.Expr) -> bool:
 
 
 def left_in(kernel: tirx.PrimFunc, whole: tirx.PrimFunc) -> list[str]:
-    """`whole` is the kernel's function before the split, which says what its parameters are."""
+    """`whole` is the function before the kernel was split off it. It defines the parameters."""
     outside = _bindings(whole)
     values = dict(outside) | dict(_bindings(kernel))
-    for param in kernel.params:  # a fresh variable, with the name of the host's
+    for param in kernel.params:  # each is a new variable, with the name of one of the host's
         if len(same := [value for var, value in outside if var.name == param.name]) == 1:
             values[param] = same[0]
 
-    def text(e: ir.Expr, depth: int = 0, binding: int = 0) -> str:
-        """Without casts and types, which hide an index's structure."""
-        e, deeper = ir.unkept(e), depth + 1
+    @functools.cache
+    def definition(var: tvm.ir.Var) -> ir.Expr | None:
+        is_short = var in values and len(text_of(values[var], plainer)) <= _LONGEST_DEFINITION
+        return values[var] if is_short else None
+
+    def plainer(e: ir.Expr) -> ir.Expr | str | None:
+        """What to write in place of `e`, so that types do not hide an index's structure."""
         match e:
             case tirx.Cast():
-                return text(e.value, depth, binding)
+                return e.value
             case tirx.BitwiseOr(b=tirx.IntImm(value=0)):  # it only hides bounds from TVM
-                return text(e.a, depth, binding)
-            case tirx.IntImm():
-                return str(e.value)
+                return e.a
             case tvm.ir.Var():
-                expand = e in values and depth < _DEEPEST_EXPANSION
-                return text(values[e], depth, binding) if expand else str(e.name)
+                return definition(e)
             case tvm.ir.TensorLoad() if isinstance(e.source, tvm.ir.Var):
-                return f"{e.source.name}[{', '.join(text(i, deeper) for i in e.indices)}]"
-            case tirx.Min() | tirx.Max():
-                return f"{type(e).__name__.lower()}({text(e.a, deeper)}, {text(e.b, deeper)})"
-        if type(e) not in _OPERATORS:
-            return f"({str(e).splitlines()[-1]})"
-        symbol, own = _OPERATORS[type(e)]
-        inside = f"{text(e.a, deeper, own)} {symbol} {text(e.b, deeper, own + 1)}"
-        return f"({inside})" if own < binding else inside
+                return f"{e.source.name}[{', '.join(text_of(i, plainer) for i in e.indices)}]"
+        return None
 
     roots = [e for s in ir.substatements(kernel.body) for e in ir.parts(s)[0]]
-    return [text(e) for e in ir.subexpressions(*reversed(roots)) if _is_run_time_division(e)]
+    found = filter(_is_run_time_division, ir.subexpressions(*reversed(roots)))
+    return [text_of(e, plainer) for e in found]

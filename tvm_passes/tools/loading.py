@@ -34,16 +34,12 @@ def load(path: str | os.PathLike[str]) -> tvm.IRModule:
     """The module in a .py (which is executed), .json, .json.gz, .onnx or .pt2 file."""
     path = Path(path)
     try:
-        if not path.exists():
-            raise ValueError("no such file")
-        if path.is_dir():
-            raise ValueError("is a directory, not a file")
-        suffix = next((s for s in _READERS if path.name.lower().endswith(s)), None)
-        if suffix is None:
-            raise ValueError(f"unknown kind of file; its name must end in {', '.join(_READERS)}")
         with path.open("rb") as file:
             if not file.read(1):
                 raise ValueError("the file is empty")
+        suffix = next((s for s in _READERS if path.name.lower().endswith(s)), None)
+        if suffix is None:
+            raise ValueError(f"unknown kind of file; its name must end in {', '.join(_READERS)}")
         with redirect_stdout(sys.stderr):  # standard output is for results
             return _as_module(_READERS[suffix](path))
     except OSError as error:
@@ -85,7 +81,8 @@ def _execute(path: Path, source: str) -> dict[str, Any]:
     names = vars(module)
     names.update(__file__=str(path), TypeVar=TypeVar, Axis=tirx.layout.Axis, tvm=tvm)
     names.update(I=script.ir, R=script.relax, T=script.tirx)
-    # Sizes that are type variables work only in annotations that Python does not evaluate.
+    # `mod.script()` writes a size as `n = TypeVar("n")`. Python cannot evaluate `n * 2` in an
+    # annotation then, so annotations are left as text, which TVMScript's parser reads.
     flags = __future__.annotations.compiler_flag if "TypeVar(" in source else 0
     folder = str(path.resolve().parent)
     sys.path.insert(0, folder)

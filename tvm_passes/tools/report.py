@@ -10,11 +10,11 @@ import tvm
 from tvm.target import Target
 
 from tvm_passes.execution import inputs, sass
-from tvm_passes.execution.build import OURS, STOCK, snapshots
+from tvm_passes.execution.build import OURS, STOCK, build, snapshots
 from tvm_passes.execution.devices import Device, Program
 from tvm_passes.execution.errors import explained
 from tvm_passes.execution.profiler import Card, Cost, NotProfiled, Profiler, card_for, host
-from tvm_passes.options import Options, activated
+from tvm_passes.options import Options
 from tvm_passes.pipeline.bound_passes import note_assumptions
 from tvm_passes.pipeline.tracing import Trace, trace, versions_of
 from tvm_passes.tools import divisions
@@ -26,7 +26,11 @@ Calls: TypeAlias = Mapping[str, Sequence[list[Any]]]
 
 @dataclasses.dataclass(frozen=True)
 class Figures:
-    """One build of a function. A static count takes each kernel once; registers are the most."""
+    """The kernels that one build of a function launches.
+
+    `instructions`, `divisions` and `spills` are sums over those kernels, each counted once however
+    often it is launched. `registers` is the largest of any of them.
+    """
 
     kernels: list[str]
     instructions: int
@@ -41,7 +45,10 @@ class Figures:
 
 @dataclasses.dataclass(frozen=True)
 class Version:
-    """One kernel of our build. Of those with the same `launch`, the first that may run does."""
+    """One kernel of our build.
+
+    Those with the same `launch` are alternatives: the first whose conditions hold is launched.
+    """
 
     kernel: str
     launch: int
@@ -65,7 +72,7 @@ class Row:
 
 
 def costs(rows: Iterable[Row]) -> dict[str, tuple[Cost, Cost]]:
-    """Stock's and ours, for each function that has both. Our slowest comes first."""
+    """Stock's cost and ours, for each function that has both, slowest in our build first."""
     found = {
         row.function: (row.stock.cost, row.ours.cost)
         for row in rows
@@ -75,7 +82,7 @@ def costs(rows: Iterable[Row]) -> dict[str, tuple[Cost, Cost]]:
 
 
 def total_costs(rows: Iterable[Row]) -> tuple[Cost, Cost]:
-    """Stock's and ours, over the same functions."""
+    """Stock's total and ours, over the functions that have a cost in both builds."""
     pairs = costs(rows).values()
     return sum((stock for stock, _ in pairs), Cost()), sum((ours for _, ours in pairs), Cost())
 
@@ -89,7 +96,10 @@ class _Build:
         )
 
     def figures(self, name: str, calls: Sequence[list[Any]], are_made: bool) -> Figures:
-        """Calls that are not made only say which kernels the static counts are of."""
+        """Without `are_made`, the model never calls this function, so it costs no time.
+
+        `calls` then only choose the kernels whose instructions are counted.
+        """
         recorded = [call for args in calls for call in host.calls(self._program, args, name)]
         names = list(dict.fromkeys(launch.kernel for call in recorded for launch in call.launches))
         kernels, made = [self._code[kernel] for kernel in names], recorded if are_made else []
@@ -111,14 +121,14 @@ class _Build:
 
 
 def _callable_sizes(stock: Program, name: str, func: Any, given: inputs.Sizes) -> inputs.Sizes:
-    """`given`, completed so that the host code accepts it. A scalar may have to be 0."""
+    """`given`, with defaults for the rest. Scalars are 1, or 0 if the host code refuses 1."""
 
     def attempt(scalar: int) -> inputs.Sizes:
         sizes = inputs.complete(func, given, [inputs.DEFAULT_SIZE], scalar)
-        values = (f"{n}={value}{' (by default)' * (n not in given)}" for n, value in sizes.items())
-        with explained(
-            f"{name} cannot be called with {', '.join(values) or 'its constant shapes'}"
-        ):
+        chosen = ",".join(f"{n}={value}" for n, value in sizes.items() if n in given)
+        rest = ",".join(f"{n}={value}" for n, value in sizes.items() if n not in given)
+        flags = f" with --shape {chosen}" if chosen else ""
+        with explained(f"{name} cannot be called{flags}{f' (by default, {rest})' if rest else ''}"):
             stock.launches(*inputs.placeholders(func, sizes), function=name)
         return sizes
 
@@ -133,9 +143,8 @@ def _callable_sizes(stock: Program, name: str, func: Any, given: inputs.Sizes) -
 def model_calls(lowered: tvm.IRModule, args: Mapping[str, list[Any]], target: Target) -> Calls:
     """What a `modules.lowered` model calls when each entry point in `args` runs once."""
     device, calls = Device("emulator"), defaultdict(list)
-    with explained("stock TVM cannot build it"), device.compiling(), activated(None):
-        unchanged = tvm.ir.transform.Sequential([])
-        program = device.adopt(tvm.compile(lowered, target, relax_pipeline=unchanged))
+    with explained("stock TVM cannot build it"), device.compiling():
+        program = device.adopt(build(lowered, target, STOCK))
     for entry, given in args.items():
         with explained(f"{entry} cannot be called"):
             for call in host.calls(program, given, entry):
@@ -153,10 +162,10 @@ def report(
     calls: Calls | None = None,
     lowering: Trace | None = None,
 ) -> list[Row]:
-    """A row for each named function. Its real host code says which kernels count.
+    """A row for each named function. Its host code is run to see which kernels it launches.
 
     Without `calls`, each function is called once, at the `given` sizes. `lowering` is the trace
-    of a model's, which knows its names for the sizes.
+    taken while a model was lowered, which gives a kernel's sizes the model's names.
     """
     device, arch = Device("emulator"), str(target.attrs["arch"])
     with suppress(NotProfiled):

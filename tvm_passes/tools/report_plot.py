@@ -21,7 +21,7 @@ def check_format(path: Path) -> None:
 
 
 def draw(rows: Sequence[report.Row], subject: str, path: Path) -> None:
-    """A pair of bars for each function, slowest first. The quickest of many are added up."""
+    """A pair of bars for each function, slowest first. If there are many, the rest share one."""
     bars = list(report.costs(rows).items())
     if not bars:
         raise ValueError(f"{path}: nothing could be profiled, so there is nothing to plot")

@@ -1,4 +1,4 @@
-"""A transformer's kernels with dynamic batch and length, each with its NumPy twin."""
+"""A transformer's kernels with dynamic batch and length, each with its reference in NumPy."""
 
 import dataclasses
 from collections.abc import Callable

@@ -27,7 +27,7 @@ def _arrays(path: Path) -> dict[str, np.ndarray]:
 
 
 def _in_order(arrays: dict[str, np.ndarray], names: Sequence[Sequence[str]]) -> list[np.ndarray]:
-    """`names` holds the spellings of each parameter."""
+    """An array for each parameter. `names` holds the names that each may be saved under."""
     check_names(arrays, dict.fromkeys(name for own in names for name in own), "input")
     found = []
     for own in names:
@@ -66,7 +66,7 @@ def _fitted(
 
 
 def load(path: Path, func: inputs.Function, own_names: Sequence[str] = ()) -> list[np.ndarray]:
-    """The arrays go by `own_names`, by TVM's names, or by position, as `savez` names them.
+    """An array may have its input's name in the model file (`own_names`) or in TVM, or be `arr_N`.
 
     Whatever is wrong with the file is a ValueError that names it.
     """
