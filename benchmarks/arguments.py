@@ -9,9 +9,10 @@ from tvm.runtime import Device
 from tvm_passes.execution import inputs, tensors
 from tvm_passes.execution.tensors import Sparse
 
-_PERIOD = 1_000_003  # of the random data: a prime, so that no two rows are likely to be alike
+# Random data repeats after this many elements: a prime, so that rows are unlikely to be alike.
+_PERIOD = 1_000_003
 
-# By the parameter names of TVM's paged KV cache: each table of starts, and what it divides up.
+# The parameters of TVM's paged KV cache that hold start offsets, and the array that each indexes.
 _STARTS = {
     "q_indptr": ("q", 0),
     "kv_indptr": ("k", 0),
@@ -45,7 +46,7 @@ def _paging(
 
 
 def _sampling(name: str, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray | None:
-    """By the names in Relax's top-p sampling, whose threads race unless the sums rise."""
+    """Valid inputs for Relax's top-p sampling, whose threads race unless the sums rise."""
     if name in ("prob", "sorted_prob", "cumsum_sorted"):
         weights = 1 / np.arange(1, shape[-1] + 1)
         falling = np.broadcast_to(weights / weights.sum(), shape)

@@ -43,7 +43,7 @@ class Case:
 
     source: str
     dtype: str
-    """Matters only to an operator."""
+    """The element type, if the workload is an operator. Other workloads have their own."""
     function: str
     scale: str
     device: Device
@@ -61,7 +61,7 @@ class Case:
         return self.workload.sizes(self.function, self.scale)
 
     def described(self) -> dict[str, Any]:
-        """The start of its entry in the results."""
+        """The fields that identify this case in the results."""
         return {
             "workload": self.workload.name,
             "dtype": self.workload.dtype,
@@ -79,7 +79,7 @@ class Case:
 
 
 def _urgency(case: Case) -> tuple[int, bool, int]:
-    """Lowest first, since a run may end at its deadline."""
+    """A sort key that puts the most valuable cases first, since a run may end at its deadline."""
     if case.source in operators.PRODUCTS:
         tier = 4
     elif case.scale not in ("usual", "large"):

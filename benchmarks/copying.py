@@ -18,7 +18,7 @@ _TILE_BYTES = 4 * int(np.prod(_TILE))
 
 @functools.cache
 def _copy(device: Device) -> Callable[..., Any]:
-    """A kernel, since a graph may give the driver's own copy to a slower engine."""
+    """A kernel that copies. In a CUDA graph, the driver's own copy may run on a slower engine."""
     source = te.placeholder((tirx.Var("tiles", "int64"), *_TILE), "float32", "source")
     target = te.compute(source.shape, lambda *index: source[index], "target")
     schedule = s_tir.Schedule(te.create_prim_func([source, target], index_dtype_override="int64"))

@@ -21,14 +21,14 @@ Launch = tuple[str, Counter[str]]
 
 
 def flags(log: Path) -> list[str]:
-    """For `ncu`. The card's clocks are left as they are."""
+    """The flags for `ncu`. They leave the card's clocks as they are."""
     metrics = ",".join(itertools.chain(*METRICS.values()))
     form = ["--csv", "--print-units", "base", "--log-file", str(log)]
     return ["--clock-control", "none", "--metrics", metrics, *form]
 
 
 def parse(log: str) -> Iterator[Launch]:
-    """In order. The log has a row for each launch and counter, among lines of its own."""
+    """The launches in order. The log has a row for each launch and counter, among other lines."""
     rows = csv.DictReader(line for line in log.splitlines() if line.startswith('"'))
     fields = {metric: field for field, metrics in METRICS.items() for metric in metrics}
     for (_, kernel), own in itertools.groupby(rows, lambda row: (row["ID"], row["Kernel Name"])):
@@ -41,7 +41,7 @@ def parse(log: str) -> Iterator[Launch]:
 
 
 def compared(profile: Profile, launches: Iterator[Launch]) -> Mapping[str, dict[str, Any]]:
-    """By kernel. Takes from `launches` as many as `profile` has."""
+    """Both sets of counts for each kernel. It consumes as many `launches` as `profile` has."""
     seen, hardware = Counter[str](), defaultdict[str, Counter[str]](Counter)
     for kernel, counts in itertools.islice(launches, profile.launches.total()):
         seen[kernel] += 1

@@ -55,7 +55,7 @@ _ONLY_FOR_KERNELS = ("force32", "constant")
 
 @dataclasses.dataclass
 class Built:
-    """What there is for one case."""
+    """The builds of one case."""
 
     programs: dict[str, Program] = dataclasses.field(default_factory=dict)
     errors: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -78,7 +78,7 @@ def _shares(cases: Sequence[Case], label: str) -> Iterator[list[Case]]:
 
 
 def _export(recipe: Recipe, cases: Sequence[Case], library: Path) -> str:
-    """Gives the CUDA source."""
+    """Build and export one library, and return its CUDA source."""
     sizes, first = {case.function: case.sizes for case in cases}, cases[0]
     with nullcontext() if first.device.name == "gpu" else source_only():
         executable = recipe(modules.only(first.workload.mod, sizes), sizes, first.device.target)
@@ -94,7 +94,7 @@ def build_all(
     processes: int,
     deadline: Deadline,
 ) -> dict[Case, Built]:
-    """Models, which take longest, start first, and the rest in the order of `cases`.
+    """Build all cases. Models take longest, so they start first, and the rest keep their order.
 
     `torch.compile` leaves its work in its own cache.
     """
@@ -117,7 +117,8 @@ def build_all(
             deadline.check()
             raise
 
-    # Apart, so that a process pays for importing PyTorch or TVM's tensor intrinsics, not both.
+    # The two kinds of build get separate processes, so that each imports either PyTorch or TVM's
+    # tensor intrinsics, which are both slow to import.
     for_tvm, for_torch = Pool(toolchain.gpu_present), Pool(toolchain.gpu_present)
     with ThreadPoolExecutor(processes) as threads, closing(for_tvm), closing(for_torch):
         futures = [threads.submit(work, number) for number in range(len(jobs))]

@@ -27,7 +27,7 @@ def _ratios(times: dict[str, float]) -> dict[str, float]:
 
 
 def _panel(panel: Axes, rows: dict[str, summary.Row], colours: dict[str, str]) -> dict[str, Any]:
-    """Gives the legend's entries."""
+    """Draw one panel, and return the legend's entries."""
     legend, height = {}, 0.85 / max(len(colours), 1)
     for y, row in enumerate(rows.values()):
         measured, estimated = _ratios(summary.medians(row)), _ratios(summary.estimated(row))

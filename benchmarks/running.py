@@ -29,9 +29,9 @@ class Plan:
     cases: Sequence[Case]
     recipes: Mapping[str, libraries.Recipe]
     others: Sequence[str]
-    """The columns that are no builds of TVM's."""
+    """The columns that are not built by TVM, such as PyTorch's."""
     card: Card | None
-    """What the estimates are for, if there are to be any."""
+    """The card to estimate times for, or None for no estimates."""
     rounds: int
     jobs: int
     deadline: Deadline
@@ -65,7 +65,8 @@ def time_case(
                 break
             except TrialFailed as error:
                 until.check()  # a case that the deadline cut short has not failed
-                # With all columns at work, PyTorch's are the first to go, the compiled one first.
+                # If the failure came while all columns were timed together, drop torch.compile
+                # first, and then PyTorch.
                 suspects = [name for name in reversed(pytorch.COLUMNS) if name in others]
                 blamed = trying.read_text() or next(iter(suspects), "stock")
                 doing = blamed if trying.read_text() else f"timing, so {blamed} was left out"
@@ -74,7 +75,7 @@ def time_case(
 
 
 def _prepare(pool: Pool, results: Results, plan: Plan) -> list[str]:
-    """Start the process that times. Gives those of `plan.others` that it can time."""
+    """Start the process that does the timing, and return those of `plan.others` that it can run."""
     columns, device = plan.others, plan.cases[0].device
     if set(columns) & set(pytorch.COLUMNS):
         try:
@@ -107,7 +108,8 @@ def measure(plan: Plan, results: Results) -> None:
         if pytorch.COMPILED not in (others := prepared.result()):
             for one in built.values():
                 one.errors.pop(pytorch.COMPILED, None)
-        if plan.card:  # beside the timing, since a graph's replay does not wait for the CPU
+        # This can run during the timing, since a graph's replay does not wait for the CPU.
+        if plan.card:
             estimating = estimates.started(built, plan.card, -(-plan.jobs // 2), plan.deadline)
             estimated = stack.enter_context(estimating)
         _time_copy(pool, results, device, plan.rounds)

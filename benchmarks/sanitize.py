@@ -34,7 +34,7 @@ _TOOL_SECONDS = 600
 
 def _calls(case: Case, program: Program) -> list[replay.Call]:
     choices = [case.sizes]
-    if case.workload.dtype:  # one of ours, whose sizes have these names
+    if case.workload.dtype:  # a built-in workload, whose sizes have these names
         choices = [dict(zip("bsp", sizes, strict=True)) for sizes in _SIZES]
     calls = [replay.Call(case, program.library, sizes) for sizes in choices]
     # DLight's matrix products need aligned pointers, on stock too.
@@ -78,7 +78,7 @@ def _sanitize(
 
 
 def _count(programs: Mapping[Case, Program], logs: Path, until: Deadline, results: Results) -> None:
-    """At the usual sizes, in one process, since only one can read the counters."""
+    """Read the hardware's counters at the usual sizes. Only one process can do so at a time."""
     calls = [
         replay.Call(case, p.library, case.workload.sizes(case.function, _counted_scale(case)))
         for case, p in programs.items()

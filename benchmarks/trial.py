@@ -39,7 +39,7 @@ def _excerpt(value: Any) -> np.ndarray:
 
 
 def _check(expected: Sequence[np.ndarray], actual: Sequence[np.ndarray], by_norm: bool) -> None:
-    """Long sums in another order differ in every element, so they are judged by the norm."""
+    """Raise if the outputs differ. Reordered sums differ everywhere, so they go `by_norm`."""
     for a, b in zip(expected, actual, strict=True):
         if by_norm and compare.is_float(a) and a.dtype == b.dtype:
             if not (error := accuracy.error([a], [b])).within(accuracy.tolerance(a.dtype)):
@@ -54,7 +54,8 @@ class _Trial:
     def __init__(self, case: Case, stock: Program) -> None:
         self._case, self._handle = case, case.device.handle
         self._args = arguments.place(case.func, case.sizes, self._handle)
-        # Kept, or a later build that missed a write could find stock's value in the same memory.
+        # Stock's outputs stay allocated. Otherwise a later build could be given the same memory,
+        # miss a write, and still show the right value.
         self._kept: list[Any] = []
         outputs = self._outputs(stock.loaded()[case.function])
         self._expected = list(map(_excerpt, outputs))
@@ -99,7 +100,8 @@ def measure(
 ) -> dict[str, Any]:
     """Time `programs` and the `others` columns. One that raises is left out, with its reason.
 
-    The file `trying` names the column at work, so that a crash or a hang can be laid to it.
+    The file `trying` names the column that is running, so that a crash or a hang can be traced to
+    it.
     """
     trying.write_text("stock")
     _release(case.device)

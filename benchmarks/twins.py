@@ -1,4 +1,4 @@
-"""Our workloads in PyTorch, with the same operations. Each twin takes its function's inputs."""
+"""Each workload's twin: the same computation in PyTorch, on the same inputs."""
 
 from collections.abc import Callable
 from typing import Any

@@ -28,9 +28,9 @@ class Workload:
     """The functions that only move data."""
     has_twins: bool = True
     dtype: str | None = None
-    """Of an operator or a model of our own."""
+    """The element type of a built-in operator or model. None for any other workload."""
     scales: tuple[str, ...] = ("small", "large")
-    """Those to measure unless others are asked for."""
+    """The scales to measure unless others are asked for."""
 
     @property
     def is_graph(self) -> bool:
@@ -148,7 +148,7 @@ def _kernels(workload: Workload, target: Target) -> Workload:
 
 
 def load(name: str, target: Target) -> Workload:
-    """Like `whole`, but a Relax function gives way to its kernels."""
+    """Like `whole`, but a Relax function is replaced by the kernels that it calls."""
     found = whole(name, target)
     return _kernels(found, target) if found.is_graph else found
 

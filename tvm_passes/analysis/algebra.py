@@ -145,12 +145,13 @@ class Algebra:
         return self._opaque_atom(e, at, None)
 
     def lane(self, lanes: int) -> Terms:
-        """The number of the lane that the terms of a vector speak of."""
+        """A variable for the lane's number. The terms of a vector are those of that one lane."""
         if lanes not in self._atoms:
             self._atoms[lanes] = Atom("var", "", (0, lanes - 1), level=2**30, expr="lane")
         return self._atoms[lanes].terms
 
     def _exact(self, e: Expr, at: Definitions, value: Terms) -> Terms:
+        """`value`, or an opaque atom if `e` is data that may wrap or has too many terms."""
         wraps = self._is_data(e, at) and not intervals.holds(ir.dtype_of(e), value.interval)
         if wraps or len(value) > MOST_TERMS:
             return self._opaque_atom(e, at, None, value, wraps=wraps)
@@ -166,7 +167,8 @@ class Algebra:
         interval = intervals.clipped(value.interval, source)
         if not intervals.holds(dtype, interval):
             return self._opaque_atom(e, at, None, value, wraps=True)
-        small = value.magnitude <= ir.range_of(dtype)[1]  # so it can be rebuilt in the narrow type
+        # So no partial sum overflows the narrow type.
+        small = value.magnitude <= ir.range_of(dtype)[1]
         return value if small else self._opaque_atom(e, at, interval, value)
 
     def _bitwise(self, e: Expr, at: Definitions) -> Terms:
@@ -210,6 +212,7 @@ class Algebra:
         return self._atoms[key].terms
 
     def has_seen(self, kind: Kind, a: Terms, b: Terms, dtype: str) -> bool:
+        """Whether `apply` has been asked for this operation on indices."""
         return (kind, a, b, dtype, False) in self._atoms
 
     def _find_variables(self, e: Expr) -> dict[int, Var]:
@@ -251,7 +254,7 @@ class Algebra:
         return self._built[value, dtype]
 
     def _factored(self, value: Terms, dtype: str) -> Expr | None:
-        """A product of sizes as it was written: (h + 1) * (w + 1), not h * w + h + w + 1."""
+        """Writes a product of sizes as the shape has it: (h + 1) * (w + 1), not h*w + h + w + 1."""
         if len(value) > 1 and not any(atom.level for atom in value.atoms()):
             for size in self.sizes:
                 rest = value.over(size) if len(size) > 1 else None

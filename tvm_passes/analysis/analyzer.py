@@ -25,14 +25,14 @@ from tvm_passes.ir import Expr
 # These limits count work and not time, so a build's output never depends on the machine's load.
 MOST_PROOFS = 2  # questions to `can_prove`, for each function in each pass
 _Z3_STEPS = 10_000  # for one such question
-_MOST_ATOMS = 5  # in its claim; larger ones take longest, and are seldom proved
+_MOST_ATOMS = 5  # in the claim of such a question; larger ones are slow, and seldom proved
 
-_LARGEST = 2**32  # coefficient; TVM multiplies constants in 64 bits without a check
+_LARGEST = 2**32  # the largest coefficient: TVM multiplies constants in 64 bits without a check
 _UNBOUNDED = 2**62
 
 
 def is_index(value: Terms) -> bool:
-    """Whether the Analyzer may see it."""
+    """Whether `value` may be given to TVM's Analyzer: it has no data, and no huge coefficient."""
     return all(
         abs(c) <= _LARGEST and all(map(_is_index_atom, monomial))
         for monomial, c in value.items.items()
@@ -44,7 +44,7 @@ def _is_index_atom(atom: Atom) -> bool:
 
 
 class Scope:
-    """Index values that are not negative, within those of an outer scope."""
+    """The indices that are known not to be negative in a scope, including its outer scopes."""
 
     def __init__(self, facts: Iterable[Terms], outer: Scope | None = None) -> None:
         self.own = [f for f in facts if f.constant is None and is_index(f)]
@@ -59,9 +59,10 @@ class Scope:
 
 
 class Analyzer:
-    """Each question enters one constraint scope, with the facts that it can use, and leaves it.
+    """Asks TVM's Analyzer. Each question enters one constraint scope, and leaves it again.
 
-    TVM kills the process if nested ones end out of order, as they would after an error.
+    Scopes are never nested, because TVM kills the process if they end out of order, as they would
+    after an error.
     """
 
     def __init__(self) -> None:
@@ -77,18 +78,18 @@ class Analyzer:
         if found is not None:
             lo = max(lo, found.min_value) if abs(found.min_value) < _UNBOUNDED else lo
             hi = min(hi, found.max_value) if abs(found.max_value) < _UNBOUNDED else hi
-        return (lo, hi) if lo <= hi else value.interval  # an empty one means dead code
+        return (lo, hi) if lo <= hi else value.interval  # an empty interval means dead code
 
     def congruence(self, value: Terms, scope: Scope) -> tuple[int, int]:
         """(unit, base) such that `value` is base plus a multiple of unit."""
         if not (remainders := self._equalities(scope.remainders)):
-            return 1, 0  # then the value's form says all, and `Multiples` reads that sooner
+            return 1, 0  # with no such fact, `Multiples` finds the same answer faster
         found = self._ask(self._tvm.modular_set, value, lambda: remainders)
         is_small = found is not None and found.coeff <= _LARGEST
         return (found.coeff, found.base) if is_small else (1, 0)
 
     def nonneg(self, value: Terms, scope: Scope) -> bool:
-        """Most claims that get here are false, which a sample shows at a fraction of the cost."""
+        """Whether TVM can prove it. Samples first refute most false claims, at far less cost."""
         if not is_index(value) or scope.samples.has_negative(value):
             return False
         if self.bounds(value, scope)[0] >= 0:
@@ -109,7 +110,7 @@ class Analyzer:
     def _ask(
         self, question: Callable[[Expr], Any], value: Terms, given: Callable[[], list[Expr]]
     ) -> Any:
-        """None if the Analyzer may not be asked, or fails."""
+        """The answer under the constraints `given`. None if `value` is no index, or TVM fails."""
         if value.constant is not None or not is_index(value):
             return None
         try:
@@ -179,7 +180,7 @@ class Analyzer:
 
 
 def range_of(size: Expr, known: Mapping[str, Range]) -> Range:
-    """The range of an expression of a model's sizes, from theirs by name."""
+    """The range of an expression of a model's sizes, given the range of each size by name."""
     analyzer = tvm.sym.Analyzer()
     for var in ir.variables(size):
         one = known.get(var.name, Range())

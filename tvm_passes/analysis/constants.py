@@ -82,7 +82,7 @@ def value_of(e: Expr, facts: Facts) -> float | None:
     kind = type(e)
     if kind is IntImm:
         return int(e.value)
-    if kind is FloatImm:  # it holds a double, whatever its type
+    if kind is FloatImm:  # a FloatImm holds a double, whatever its type
         return rounded(e.value, element(e)) if element(e) in FORMATS else None
     if kind is Broadcast:
         return value_of(e.value, facts)

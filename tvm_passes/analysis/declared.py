@@ -12,13 +12,14 @@ from tvm_passes import ir
 from tvm_passes.analysis.nature import buffer_parameters
 from tvm_passes.ir import Expr
 
-# Each maps a size's name to a bound that it may equal.
+# Each of these attributes maps a size's name to an inclusive bound.
 _TVM_LOWER, _TVM_UPPER = "tir_var_lower_bound", "tir_var_upper_bound"
-# Ours are apart from TVM's, by which Relax plans memory: a call beyond those can fail.
+# We keep our own pair, because Relax plans memory by TVM's, and a call beyond those can fail.
 _LOWER, _UPPER = "tvm_passes.lower_bound", "tvm_passes.upper_bound"
 ASSUMED = "tvm_passes.assumed"  # the conditions of a PrimFunc's `T.assume` calls
 
-_EXPORTERS_MINIMUM = 2  # which torch.export gives a dynamic size by itself, although 1 works
+# Torch.export gives every dynamic size this lower bound, although a size of 1 works.
+_EXPORTERS_MINIMUM = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Range:
         return min(max(value, self.lowest), self.highest)
 
     def conditions(self, size: Var) -> list[Expr]:
-        """Those that the size's type does not settle."""
+        """The tests that `size` is in this range, but not those that its type guarantees."""
         least, most = ir.range_of(ir.dtype_of(size))
         ends = (prim.GE, self.lowest), (prim.LE, self.highest)
         return [
@@ -49,7 +50,7 @@ class Range:
 
 
 def ranges(func: Any) -> dict[str, Range]:
-    """Of a Relax function or a PrimFunc, by the name of each size that has a bound."""
+    """The range of each size that a Relax function or a PrimFunc declares a bound for, by name."""
     found: dict[str, Range] = {}
     for key in (_TVM_LOWER, _TVM_UPPER, _LOWER, _UPPER):
         for name, value in (func.attrs.get(key) or {}).items():
@@ -62,7 +63,7 @@ def ranges(func: Any) -> dict[str, Range]:
 
 
 def with_ranges(func: Any, more: Mapping[str, Range]) -> Any:
-    """`func`, which also declares these."""
+    """`func` with these ranges declared, as well as its own."""
     old = ranges(func)
     every = old | {name: old.get(name, one) & one for name, one in more.items()}
     if every == old:

@@ -123,17 +123,20 @@ class Facts:
         return self.given(lambda: self._consequences(condition, truth))
 
     def expected(self) -> Facts:
-        """These facts within the declared bounds. They tell only what is worth building."""
+        """These facts, and the declared bounds. Use them only to decide what is worth building."""
         return functools.reduce(Facts.assuming, self._function.declared, self)
 
     @property
     def has_limits(self) -> bool:
-        """Whether a bound is declared, or a fact holds some index down or fixes its remainder."""
+        """Whether a bound is declared, or some index has a known upper bound or remainder."""
         signs = (c for fact in self._scope.facts for atoms, c in fact.items.items() if atoms)
         return bool(self._function.declared) or any(c < 0 for c in signs)
 
     def in_loop(self, var: Var, first: Value, extent: Value, data_if: Expr | None = None) -> Facts:
-        """The facts in a body that runs with first <= var < first + extent."""
+        """The facts in a body that runs with first <= var < first + extent.
+
+        The variable is data if the expression `data_if` is.
+        """
         if not ir.is_integer(ir.dtype_of(var)):
             return self
         inside = self._with(self.definitions.with_range(var, first, extent, data_if))
@@ -152,6 +155,7 @@ class Facts:
         return type(self)(self._function, definitions, self._known)
 
     def _consequences(self, condition: Expr, truth: bool) -> list[Terms]:
+        """The values that are not negative where `condition` has the value `truth`."""
         condition = self._bare(condition)
         kind = type(condition)
         if kind is prim.Not:
@@ -173,6 +177,7 @@ class Facts:
         return _meaning(kind, gap)
 
     def _bare(self, condition: Expr) -> Expr:
+        """A condition without hints and `keep` calls, and in place of a variable its value."""
         while True:
             if ir.op_name(condition) in (ir.LIKELY, ir.KEEP, ir.INVARIANT):
                 condition = condition.args[0]
@@ -214,11 +219,12 @@ class Facts:
         return self._function.algebra.of(value, self.definitions)
 
     def build(self, value: Terms, dtype: str) -> Expr | None:
-        """An expression for a scalar index. None if a constant, or a known bound, overflows."""
+        """An expression for a scalar index. None if a constant or a partial sum would overflow."""
         highest = ir.range_of(dtype)[1]
         if any(abs(c) > highest for c in value.items.values()):
             return None
-        # Atoms as wide as their type say nothing: such sums are reordered as TVM reorders them.
+        # If an atom has no bound but its type's, any sum with it could overflow. We then reorder
+        # the sum regardless, as TVM's simplifier does.
         bounded = all(max(-atom.lo, atom.hi) < highest // 4096 for atom in value.atoms())
         if bounded and value.magnitude > highest:
             return None
@@ -267,7 +273,7 @@ class Facts:
         return self.divisor(value) % unit == 0
 
     def bounds(self, value: Value) -> Interval:
-        """Constant bounds in this scope. Those of an index tighten with its conditions."""
+        """Constant bounds. For an index they take the enclosing conditions into account."""
         return _in_type(self._function.analyzer.bounds(self.terms(value), self._scope), value)
 
     def bounds_anywhere(self, value: Value) -> Interval:

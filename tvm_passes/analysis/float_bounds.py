@@ -36,7 +36,7 @@ _ARITHMETIC: dict[type, Callable[[float, float], float]] = {
 
 
 def of(e: Expr, facts: Facts, depth: int = _DEPTH) -> Bounds:
-    """Bounds that hold in every lane, whether or not the target contracts or flushes."""
+    """Bounds for every lane, even if the target fuses operations or flushes subnormals."""
     e = ir.unkept(e)
     kind, dtype, name = type(e), constants.element(e), ir.op_name(e)
     if dtype not in constants.FORMATS or depth == 0:
@@ -84,7 +84,7 @@ def _extremum(pick: Callable[[float, float], float], a: Bounds, b: Bounds) -> Bo
 
 
 def _converted(b: Bounds, dtype: str) -> Bounds:
-    """A target may keep more bits than the type has, and an overflow may be clamped."""
+    """The bounds after a cast. A target may keep extra bits, and may clamp an overflow."""
     low = min(b.low, constants.rounded(b.low, dtype), constants.FORMATS[dtype].largest)
     high = max(b.high, constants.rounded(b.high, dtype), -constants.FORMATS[dtype].largest)
     low = math.nextafter(low, -math.inf) if float(low) > low else float(low)
@@ -93,5 +93,6 @@ def _converted(b: Bounds, dtype: str) -> Bounds:
 
 
 def _flushed(b: Bounds, dtype: str) -> Bounds:
+    """Widens the bounds to 0 where they hold a subnormal, which the target may flush."""
     tiny = constants.FORMATS[dtype].smallest_normal
     return Bounds(0.0 if 0 < b.low < tiny else b.low, 0.0 if -tiny < b.high < 0 else b.high, b.nan)

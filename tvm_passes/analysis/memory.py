@@ -13,7 +13,8 @@ class Memory:
     def __init__(self, func: tirx.PrimFunc) -> None:
         self._parameters = {p for p in func.params if tirx.is_buffer_var(p)}
         self._parameters_overlap = not func.attrs.get("tirx.noalias", False)
-        self._separate = set(self._parameters)  # any other buffer is a view, of who knows what
+        # Any other buffer is a view, which may overlap anything.
+        self._separate = set(self._parameters)
         for s in ir.substatements(func.body):
             if type(s) is tirx.AllocBuffer:
                 self._separate.add(s.buffer)

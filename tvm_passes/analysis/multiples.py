@@ -7,7 +7,7 @@ With n a multiple of 4:
     n // 2             2
     x * 24 (wrapping)  8     wrapping takes off a multiple of 2**32, so only powers of two survive
 
-Every number divides 0, whose divisor is given as 0, as `math.gcd` has it.
+Every number divides 0. Its divisor is given as 0, which is what `math.gcd` expects.
 """
 
 from __future__ import annotations

@@ -14,7 +14,7 @@ from tvm_passes.analysis.definitions import Definitions
 from tvm_passes.ir import Expr
 from tvm_passes.ir.memo import memoised
 
-DATA, READS, EFFECTS = 1, 2, 4
+DATA, READS, EFFECTS = 1, 2, 4  # flags: it is no index, it reads memory, it has side effects
 _INDEX_TYPES = ("int32", "int64", "bool")
 
 
@@ -23,12 +23,13 @@ def buffer_parameters(func: tirx.PrimFunc) -> list[Var]:
 
 
 def _geometry(buffer: Var) -> list[Expr]:
+    """The expressions in a buffer's shape, strides and offset."""
     ty: Expr = buffer.ty
     return [e for e in (*ty.shape, *ty.strides, ty.elem_offset) if e is not None]
 
 
 def index_arguments(func: tirx.PrimFunc) -> set[int]:
-    """The handles of the variables that take part in a shape, stride, offset or extent."""
+    """The addresses of the variables that are part of a shape, stride, offset or extent."""
     roots = [e for buffer in buffer_parameters(func) for e in _geometry(buffer)]
     bound: dict[int, Expr] = {}
     for s in ir.substatements(func.body):

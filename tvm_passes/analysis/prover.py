@@ -15,7 +15,7 @@ from tvm_passes.analysis.multiples import Multiples
 from tvm_passes.analysis.terms import Atom, Terms
 
 STEPS = 60  # eliminations for one question
-_UNBOUNDED = 2**62  # an atom's constant bound this far out comes from its type, and proves nothing
+_UNBOUNDED = 2**62  # a constant bound this large comes from the atom's type, and proves nothing
 
 
 def _tightened(p: Terms) -> Terms:
@@ -27,7 +27,7 @@ def _tightened(p: Terms) -> Terms:
 
 
 def _cancel(p: Terms, weight: Terms, fact: Terms, scale: Terms) -> Terms:
-    """A polynomial that is not negative only if p is not, given fact, weight >= 0 and scale > 0."""
+    """A polynomial q for which q >= 0 implies p >= 0, if fact >= 0, weight >= 0 and scale > 0."""
     if scale == 1:
         return p - weight * fact
     if (ratio := weight.over(scale)) is not None:
@@ -108,7 +108,7 @@ class Prover:
         first = self._steps == STEPS
         self._steps -= 1
         answer = self._eliminate(_tightened(p))
-        if answer or first or self._steps > 0:  # running out of steps says nothing of a sub-goal
+        if answer or first or self._steps > 0:  # a sub-goal that ran out of steps may still be true
             self._answers[p] = answer
         return answer
 

@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterable
 
 from tvm_passes.analysis.terms import Atom, Terms
 
-# What the sizes are, in turn, as far as the facts allow; and whether the loops are, in turn, at
-# their last value. Most sizes are multiples of any vector, so that they pass the hosts' checks.
+# Each plan describes one sample. Its first tuple has the values that the sizes take in turn, as far
+# as the facts allow. Its second says, for each loop in turn, whether it is at its last iteration or
+# its first. Most sizes are multiples of any vector's width, so that they satisfy a version's
+# conditions.
 _PLANS: tuple[tuple[tuple[int, ...], tuple[bool, ...]], ...] = (
     ((3 << 12,), (True,)),
     ((0,), (False,)),
@@ -64,6 +66,8 @@ class _Sample:
 
 
 class Samples:
+    """The samples of one scope. A plan that cannot satisfy the facts gives none."""
+
     def __init__(self, facts: Iterable[Terms]) -> None:
         self._all = list(facts)
         self._by_lead: dict[Atom | None, list[Terms]] = {}

@@ -14,7 +14,7 @@ def has_ampere_floats(facts: Facts) -> bool:
 
 
 def computes_in(dtype: str, facts: Facts) -> bool:
-    """Whether TVM keeps values of this type as they are, and does not widen them, on CUDA."""
+    """Whether TVM's CUDA build computes in this type itself, and not in a wider one."""
     if dtype.startswith("bfloat"):
         return has_ampere_floats(facts)
     return not dtype.startswith("float8") or _architecture(facts) >= 89

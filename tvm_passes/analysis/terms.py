@@ -20,8 +20,8 @@ class Atom:
     grows with each variable that the function defines, so sorting by `rank` puts an atom after its
     operands and an inner loop's variable after an outer one's.
 
-    An atom with no operands may have `choices`: it equals one of them, or if it `wraps`, one of
-    them wrapped to its type. They tell what divides it.
+    An atom with no operands may have `choices`. It then equals one of them, such as an arm of a
+    select, or if it `wraps`, one of them wrapped to its type. They show what divides the atom.
     """
 
     __slots__ = (
@@ -47,7 +47,7 @@ class Atom:
         self.kind, self.dtype, self.args, self.expr = kind, dtype, args, expr
         self.lo, self.hi = interval
         self.data, self.choices, self.wraps = data, choices, wraps
-        # Reads memory, so that it may have another value in the next statement.
+        # A volatile atom reads memory, so it may have another value in the next statement.
         self.volatile: bool = volatile or any(atom.volatile for atom in inner)
         self.level: int = max([level, *(atom.level for atom in inner)])
         self.rank: int = (self.level << 48) + next(_serials)
@@ -159,7 +159,7 @@ class Terms:
 
     @property
     def atom(self) -> Atom | None:
-        """The atom, if this is one and nothing more."""
+        """The atom, if these terms are a single atom with the coefficient 1."""
         if len(self.items) == 1:
             ((monomial, c),) = self.items.items()
             if c == 1 and len(monomial) == 1:

@@ -1,6 +1,6 @@
 """Takes `T.assume` out of a function's body, and keeps what it says of the sizes as a hint.
 
-TVM's CUDA build aborts on one, and llvm would rely on one that nothing checks.
+TVM's CUDA build aborts on an assumption, and llvm would rely on it although nothing checks it.
 """
 
 from tvm import tirx

@@ -19,7 +19,7 @@ _LONGEST_NUMBER = 20  # characters of an int64
 
 
 def enforce(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
-    """An assumption is checked where it stands, unless that is in a loop or on the device."""
+    """Checks declared ranges on entry, and each assumption in place unless it is in a loop."""
     if not has_host_code(func):
         return func
 
@@ -40,7 +40,7 @@ def enforce(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
 
 
 def _after(first: list[Stmt], body: Stmt) -> Stmt:
-    """Keeps a root block at the root, where TVM's schedules and passes look for it."""
+    """Puts `first` before `body`, but inside a root block: TVM expects that at the very top."""
     if not first:
         return body
     if type(body) is s_tir.SBlockRealize or (type(body) is s_tir.SBlock and body.init is None):
@@ -62,7 +62,7 @@ def _check(condition: Expr, facts: Facts) -> Stmt:
 
 
 def _raise(message: str, sizes: list[Var]) -> Stmt:
-    """An assert's message is fixed, so the C library writes the one that has the sizes' values."""
+    """Host code that raises with the sizes' values. An assert has only a fixed message."""
     pieces = [
         (f"{', ' if k else ''}{size.name} = ", "%s%lld", ir.cast("int64", size))
         for k, size in enumerate(sizes)

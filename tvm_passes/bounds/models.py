@@ -24,7 +24,7 @@ def _relax_functions(mod: tvm.IRModule) -> dict[GlobalVar, relax.Function]:
 
 
 def _dimensions(ty: Any) -> list[Expr]:
-    """Those that are known, of a tensor, a shape or a tuple of them."""
+    """The known dimensions of a tensor, a shape or a tuple of them."""
     if isinstance(ty, tvm.ir.TupleType):
         return [n for field in ty.fields for n in _dimensions(field)]
     if isinstance(ty, relax.TensorType) and isinstance(ty.shape, relax.ShapeExpr):
@@ -95,7 +95,7 @@ def _known(func: relax.Function) -> dict[str, Range]:
 
 
 def carry(mod: tvm.IRModule) -> tvm.IRModule:
-    """Calls may share a PrimFunc, so it declares the least range that holds those of them all."""
+    """Declares on each PrimFunc the ranges of its sizes, wide enough for all of its calls."""
     callers = _relax_functions(mod)
     if not any(map(declared.ranges, callers.values())):
         return mod

@@ -1,7 +1,7 @@
-"""Takes `__restrict__` off the kernels in which it would keep a load alive across a store.
+"""Takes `__restrict__` off the kernels in which it could make a load miss an earlier store.
 
 TVM puts it on every pointer, even on two views of one buffer, and even in a function that is not
-marked `tirx.noalias`. Most kernels need it to be fast, so only those that would see it lose it.
+marked `tirx.noalias`. Most kernels need it to be fast, so only those that it could break lose it.
 """
 
 from tvm import tirx
@@ -46,9 +46,10 @@ def _writes_through_one_of_two_views(func: tirx.PrimFunc) -> bool:
 
 
 def _reloads(func: tirx.PrimFunc, facts: Facts) -> bool:
-    """Whether one load of an argument stands before and after a store to another of its type.
+    """Whether the same load comes both before and after a store to another argument of its type.
 
-    The turns of a loop do not count, or every accumulation into an argument would.
+    A load that only repeats because its loop does is not counted. Otherwise every accumulation into
+    an argument would be.
     """
     arguments = set(buffer_parameters(func))
     identity = facts.identity

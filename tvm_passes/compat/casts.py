@@ -1,7 +1,7 @@
-"""Rewrites the casts that TVM must, or cannot, fold to a constant.
+"""Folds the casts of constants that TVM needs folded, and rewrites one on which it aborts.
 
-Its sort and scan kernels write 7 as `int64(ceil(log2(128.0)))` and build their indices on that, so
-it is folded before floats are hidden. It aborts on `bool(2)`, so that becomes `2 != 0`.
+TVM's sort and scan kernels write 7 as `int64(ceil(log2(128.0)))` and build their indices on that,
+so it is folded before floats are hidden. TVM aborts on `bool(2)`, so that becomes `2 != 0`.
 """
 
 import math

@@ -1,6 +1,6 @@
 """Read the bytes that `export_library` stores for a CUDA module.
 
-This is the package's one reach into that format.
+The format is private to TVM. `cubin_export` writes it.
 """
 
 import dataclasses

@@ -1,7 +1,7 @@
 """Writes the identity of a reduction over no elements.
 
-TVM runs a block's `init` in the first turn of its reduction loops, so with no turn the output is
-never written. The spatial loops are repeated before them, around the `init` alone:
+TVM runs a block's `init` in the first iteration of its reduction loops, so if they are empty the
+output is never written. We put a copy of the spatial loops before them, with only the `init`:
 
     if k <= 0:  for j:  C[j] = 0
     for r in range(k):  for j:  (init: C[j] = 0)  C[j] += A[r, j]
@@ -44,6 +44,7 @@ class _Initialiser(Mutator):
         return s if before is None else ir.seq([*before, s])
 
     def _plan(self, realize: Stmt) -> None:
+        """If a block's reduction may be empty, notes the loops to put before its outermost one."""
         axes = list(zip(realize.block.iter_vars, realize.iter_values, strict=True))
         reduced = set(ir.variables(*(value for axis, value in axes if _reduces(axis))))
         if any(ir.uses(value, reduced) for axis, value in axes if not _reduces(axis)):

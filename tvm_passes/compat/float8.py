@@ -28,7 +28,7 @@ _DECODE, _ENCODE = "tvm_passes.from_float8", "tvm_passes.to_float8"  # (value, i
 
 
 def convert_float8(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
-    """For flat buffers. TVM gives those that a function allocates a wider type."""
+    """Rewrites accesses to flat float8 arguments. TVM widens the buffers that a function owns."""
     buffers: set[Var] = {b for b in buffer_parameters(func) if str(b.dtype) in _TYPES}
     if facts.target_kind != "llvm" or not buffers:
         return func
@@ -100,7 +100,8 @@ def _decode(call: Expr) -> Expr:
 
     def body(code: Expr) -> Expr:
         size = prim.BitwiseAnd(code, number(0x7F))
-        # In a float64's fields, the code is its value times a power of two, subnormals included.
+        # Shifted into a float64's exponent and fraction, the code reads as its value times a fixed
+        # power of two. That holds for subnormals too.
         tiny = _bits(prim.LShift(size, number(52 - form.fraction)), "float64")
         value = prim.Mul(tiny, real(2.0 ** (1022 + form.least_exponent)))
         value = prim.Select(prim.GT(size, number(form.largest)), real(math.nan), value)
@@ -125,7 +126,8 @@ def _encode(call: Expr) -> Expr:
         odd = prim.BitwiseAnd(prim.RShift(fields, number(dropped)), number(1))
         rounded = prim.RShift(fields + number(2 ** (dropped - 1) - 1) + odd, number(dropped))
         normal = rounded - number((1022 + form.least_exponent) << form.fraction)
-        # Added to a power of two whose last place is the least subnormal, a value is rounded to it.
+        # Adding this power of two rounds the value to a multiple of the least subnormal, and leaves
+        # that multiple in the low bits.
         magic = real(2.0 ** (52 + form.least_exponent - form.fraction))
         subnormal = prim.BitwiseAnd(_bits(prim.Add(size, magic), "int64"), number(0xFF))
         code = prim.Select(prim.LT(size, real(2.0**form.least_exponent)), subnormal, normal)

@@ -20,7 +20,7 @@ from tvm_passes.rewriting.walk import with_bodies
 from tvm_passes.versions import launches
 
 _MOST_BLOCKS = {"blockIdx.x": 2**31 - 1, "blockIdx.y": 65535, "blockIdx.z": 65535}
-_LARGE_BLOCK = 256  # 2**31 blocks of so many elements would cover 512 GiB or more
+_LARGE_BLOCK = 256  # 2**31 blocks of this many elements would cover 512 GiB, which no card has
 
 
 def _may_exceed(extent: Expr, tag: str, facts: Facts) -> bool:

@@ -1,4 +1,4 @@
-"""Forms with no data in them that TVM gets wrong all the same."""
+"""Recognises forms that TVM gets wrong although they hold no data. `hide` steers round them."""
 
 import itertools
 import math
@@ -37,7 +37,10 @@ def _is_circular(comparison: Expr) -> bool:
 
 
 def moves_bool_vectors(s: Stmt) -> bool:
-    """TVM's CUDA printer gives each of their lanes two bytes, where a buffer gives it one."""
+    """Whether a loop moves vectors of bools.
+
+    TVM's CUDA printer gives each of their lanes two bytes, where a buffer gives it one.
+    """
     if type(s) is not tirx.For or s.kind != tirx.ForKind.VECTORIZED:
         return False
     moved = [e for e in ir.expressions_under(s.body) if type(e) is TensorLoad]
@@ -46,7 +49,7 @@ def moves_bool_vectors(s: Stmt) -> bool:
 
 
 def rounded_once(constant: Expr) -> Expr:
-    """A constant holds a double, and TVM rounds that to float32 on its way to 16 bits."""
+    """A 16-bit constant, rounded correctly. TVM would round its double twice, via float32."""
     if (dtype := ir.dtype_of(constant)) not in HALVES or not math.isfinite(constant.value):
         return constant
     right = rounded(constant.value, dtype)

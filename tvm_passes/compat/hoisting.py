@@ -1,7 +1,8 @@
 """Keeps TVM's HoistIfThenElse from dropping work.
 
-It moves an `if` with no `else` around a whole loop, and so skips the rest of that loop too: the
-other arm of an enclosing branch, or a call with effects. An empty `else` makes it keep a copy.
+That pass moves an `if` with no `else` out of a loop. Where the condition is false, the whole loop
+is then skipped, including other work in it: the other arm of an enclosing branch, or a call with
+effects. With an empty `else`, the pass keeps a copy of the loop for that case.
 """
 
 from tvm import tirx

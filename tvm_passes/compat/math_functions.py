@@ -20,7 +20,8 @@ from tvm_passes.analysis.facts import Facts
 from tvm_passes.intrinsics import portable
 from tvm_passes.ir import Expr, marks
 
-# What has a 16-bit form in neither target, and what else each lacks or gets wrong.
+# The functions that have no 16-bit form on either target, and below, the others that one target
+# lacks or gets wrong.
 _WIDENED = {
     *("asin", "acos", "atan2", "sinh", "cosh", "asinh", "acosh", "atanh", "log1p"),
     *("hypot", "ldexp", "copysign", "fmod"),
@@ -34,9 +35,10 @@ _LLVM_HAS = ("tan", "tanh", "exp10")
 
 
 def prepare_math(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    """Before TVM's simplifier, which refuses a bfloat16 power.
+    """Rewrites bfloat16 `pow` and `%`. It runs before TVM's simplifier, which refuses the first.
 
-    Where TVM computes bfloat16 in float32, it also forgets to widen `%`, though not a call.
+    Where TVM computes bfloat16 in float32, it forgets to widen the operator `%`. It does widen a
+    call of `fmod`.
     """
 
     def prepared(e: Expr) -> Expr:
@@ -50,7 +52,7 @@ def prepare_math(func: tirx.PrimFunc) -> tirx.PrimFunc:
 
 
 def mend_math(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
-    """For a kernel or host code, just before LowerIntrin."""
+    """Replaces the functions in a kernel or in host code. It runs just before LowerIntrin."""
     return ir.map_nodes(func, (Call, prim.Mod), lambda e: _mended(e, facts))
 
 

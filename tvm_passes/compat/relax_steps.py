@@ -55,13 +55,13 @@ def _in_float32(_builder: Any, call: Any) -> Any:
 
 
 def _exactly(name: str, operation: intrinsics.Intrinsic) -> Legaliser:
-    """TVM writes `a % b` as `a - floor(a / b) * b`, which is 64 for 1e9 % 7."""
+    """Legalises with `operation`. TVM's own `a - floor(a / b) * b` gives 64 for 1e9 % 7."""
     from tvm.relax.transform.legalize_ops.binary import _binary
 
     def compute(a: Any, b: Any) -> Any:
         if not any(isinstance(x, te.Tensor) for x in (a, b)):
             return operation(a, b)
-        shapes = tvm.topi.atan2(a, b)  # for its broadcasting, with operands that nothing folds
+        shapes = tvm.topi.atan2(a, b)  # used only to broadcast: nothing folds its operands
         axes = [axis.var for axis in shapes.op.axis]
         value = operation(*shapes.op.body[0].args)
         return te.compute(
@@ -76,7 +76,7 @@ def _exactly(name: str, operation: intrinsics.Intrinsic) -> Legaliser:
 
 
 def _schedule(stock: Callable[..., Any], func: tirx.PrimFunc, *args: Any, **kwargs: Any) -> Any:
-    """DLight divides by zero as it fuses the loops over a tensor of shape (6, 0)."""
+    """Runs DLight without the blocks of empty tensors, such as (6, 0), where it divides by zero."""
     if _is_on() and not (body := _without_empty_blocks(func.body)).same_as(func.body):
         func = func.with_body(body)
         if not any(type(s) is tirx.BufferStore for s in ir.substatements(body)):

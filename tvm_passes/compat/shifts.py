@@ -1,7 +1,7 @@
-"""Bounds the count of each 64-bit left shift, which TVM's Analyzer cannot do without.
+"""Puts an upper bound on the count of each 64-bit left shift, for TVM's Analyzer.
 
-Given a count with no upper bound, its own arithmetic overflows: it takes `2 << i` for at most 256,
-and drops the `min(1024, ...)` from a thread extent. Hiding a loop's extent removes such a bound.
+Without one, the Analyzer's own arithmetic overflows: it takes `2 << i` for at most 256, and drops
+the `min(1024, ...)` from a thread extent. A count loses its bound when we hide its loop's extent.
 """
 
 from tvm import tirx

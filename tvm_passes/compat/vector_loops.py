@@ -62,8 +62,8 @@ def _lane_test(loop: Stmt) -> Callable[[Expr], bool]:
 def _prints(loop: Stmt, facts: Facts) -> bool:
     """Whether the loop is sure to compile as vectors.
 
-    Two or four lanes do, but for a broadcast of bytes. Wider vectors do only for aligned
-    accesses of up to 16 bytes, and arithmetic on 16-bit floats between them.
+    Loops of two or four lanes do, unless they broadcast a byte. Wider ones do only if they have
+    aligned accesses of up to 16 bytes, with nothing but arithmetic on 16-bit floats between them.
     """
     if type(loop.extent) is not IntImm:
         return True  # TVM refuses it either way

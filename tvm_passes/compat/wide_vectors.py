@@ -43,7 +43,10 @@ def split_wide_vectors(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
 
 
 def _with_scalar_buffers(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    """TVM makes a local buffer one of vectors, even of a vector that it then has no type for."""
+    """Turns buffers of vectors back into scalars where CUDA has no type for the vector.
+
+    TVM gives a local buffer a vector element type without checking that it can print it.
+    """
     scalar: dict[Var, Var] = {}
     for s in ir.substatements(func.body):
         if type(s) in (tirx.AllocBuffer, tirx.DeclBuffer):
@@ -79,7 +82,7 @@ def _is_wide(dtype: str) -> bool:
 
 
 def _has_type(dtype: str) -> bool:
-    """Whether a variable can hold it."""
+    """Whether TVM's CUDA printer has a type for a variable of this `dtype`."""
     return ir.element_of(dtype) in (*INTEGERS, *FORMATS) and cuda.has_type(dtype)
 
 
@@ -126,7 +129,7 @@ class _Splitter(Mutator):
         return ir.seq(lanes.statements)
 
     def _with_variables_packed(self, s: Stmt) -> Stmt:
-        """For a statement that stays as it is, but uses a vector that was taken apart."""
+        """Packs each vector that was taken apart, for a statement that still uses it whole."""
         if not self._split or self._split.keys().isdisjoint(ir.variables(*ir.parts(s)[0])):
             return s
         return tvm_ffi.structural_map(
@@ -253,10 +256,10 @@ class _Lanes:
         if len(places) > 1:  # every lane is computed before any is stored
             values = [self.named(value, None) for value in values]
             if self._facts.reads_memory(index):
-                places = [self._pinned(place) for place in places]
+                places = [self._computed_first(place) for place in places]
         self.statements += map(ir.store, [s.buffer] * len(places), values, ([i] for i in places))
 
-    def _pinned(self, index: Expr) -> Expr:
+    def _computed_first(self, index: Expr) -> Expr:
         if type(index) is prim.Ramp:
             return ir.with_children(index, [self.named(index.base, None), index.stride])
         return self.named(index, None)

@@ -28,18 +28,18 @@ class Clock:
 
     cache_bytes = 0
     most_calls = 10_000
-    """In one sample."""
+    """The most calls that one sample may hold."""
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Inside, TVM's work goes where this clock sees it."""
+        """Inside, TVM runs its work on the stream that this clock times."""
         yield
 
     def synchronize(self) -> None:
         """Wait for all of the device's work, and raise if any of it failed."""
 
     def recorded(self, run: Run) -> Run:
-        """What `run` does on the device, without its host code. Raises if that cannot be had."""
+        """A replay of what `run` does on the device, without its host code. It may raise."""
         return run
 
     def seconds(self, run: Run) -> float:

@@ -188,7 +188,7 @@ def check_known(given: Iterable[str], functions: Iterable[Function]) -> None:
 
 
 def _steering(func: tirx.PrimFunc) -> set[Any]:
-    """The buffers and variables whose values may reach an index or a trip count."""
+    """The buffers and variables whose values may reach an index or a loop's extent."""
     sources: dict[Any, list[Any]] = defaultdict(list)
     pending: list[Any] = []
     for s in ir.substatements(func.body):

@@ -34,7 +34,7 @@ class Kernel:
     """Static shared memory for each block, with what the driver reserves in it."""
     text: str = dataclasses.field(repr=False)
     parameters: tuple[tuple[int, int], ...] = ()
-    """The offset of each in constant bank 0, and its size."""
+    """Each parameter's offset in constant bank 0, and its size."""
     literals: bytes = b""
     """Constant bank 2, which holds the numbers that are too long for an instruction."""
 

@@ -103,7 +103,7 @@ def tensor_at(address: int, shape: Sequence[int], dtype: str, device: Device) ->
 
 @contextmanager
 def fenced(shape: Sequence[int], dtype: str, device: Device, skipped: int = 0) -> Iterator[Tensor]:
-    """A zeroed tensor in host memory, between pages that fault. A write beside it raises.
+    """A zeroed tensor in host memory, between pages that fault. A write just outside raises.
 
     It starts `skipped` elements past an aligned address.
     """
@@ -153,7 +153,7 @@ def allocated(
 
 
 def repeated(contents: np.ndarray, shape: Sequence[int], device: Device) -> Tensor:
-    """A tensor that holds `contents` over and over. Only one period crosses from the host."""
+    """A tensor that holds `contents` over and over. Only one copy is sent from the host."""
     tensor = tvm.runtime.empty(tuple(shape), str(contents.dtype), device)
     total = math.prod(shape)
     if done := min(contents.size, total):
@@ -231,6 +231,6 @@ def to_numpy(value: Any) -> list[np.ndarray]:
 
 
 def size_in_bytes(value: Any) -> int:
-    """Of the tensors in `flattened(value)`."""
+    """The total size of the tensors in `flattened(value)`."""
     found = (v for v in flattened(value) if isinstance(v, Tensor))
     return sum(math.prod(v.shape) * v.dtype.itemsize for v in found)

@@ -41,7 +41,7 @@ class Time:
     median: float
     spread: float
     no_graph: str | None = None
-    """Why a GPU's calls could not be replayed from a graph. Then the host's share is included."""
+    """Why the calls could not be replayed from a CUDA graph. The time then includes host code."""
 
     @classmethod
     def of(cls, samples: Sequence[float]) -> "Time":

@@ -18,7 +18,10 @@ _VECTOR_BYTES = (2, 4, 8, 16, 32)
 
 
 def aligned(index: Expr, owner: Expr, host: Host, gathers: Gathers, facts: Facts) -> Expr:
-    """`index` into `owner`, with the offset written as a multiple if only that hides one."""
+    """Makes a vector's address visibly aligned, if only the buffer's `elem_offset` is in doubt.
+
+    The host then checks that the offset is a multiple of the lanes, and it is written as one.
+    """
     ramp = gathers.resolved(index)
     if type(ramp) is not prim.Ramp or ir.dtype_of(ramp.base) != "int64":
         return index

@@ -11,7 +11,10 @@ from tvm_passes.ir import Expr
 
 
 def owners_of(func: tirx.PrimFunc) -> dict[Var, Var]:
-    """The argument or allocation behind each flat global buffer. Nothing checks a view's shape."""
+    """The argument or allocation that each flat global buffer is a view of.
+
+    Only the owner's shape bounds an address, because nothing checks the shape of a view.
+    """
     owners, found = set(buffer_parameters(func)), {}
     for s in ir.substatements(func.body):
         if type(s) is tirx.AllocBuffer and s.buffer.scope() == "global":
@@ -28,7 +31,7 @@ def _is_flat(buffer: Expr) -> bool:
 
 
 def reach(buffer: Expr) -> Expr:
-    """A size that no index in bounds reaches, in either direction."""
+    """A bound on the absolute value of every valid offset into a buffer."""
     shape, strides = ([ir.cast("int64", n) for n in x] for x in (buffer.shape, buffer.strides))
     zero, one = ir.const(0, "int64"), ir.const(1, "int64")
     if strides:

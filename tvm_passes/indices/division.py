@@ -19,7 +19,7 @@ MOST_NESTED_NAMES = 2  # TVM's Analyzer takes time exponential in the length of 
 
 
 class _Divider:
-    """The divisions of one kernel. A divisor of any value is harmless, so no guard is needed."""
+    """Expands one kernel's divisions. The host accepts any divisor, so no guard is needed."""
 
     def __init__(self, facts: Facts) -> None:
         self.host = Host(facts)
@@ -101,8 +101,8 @@ class _KernelRewriter(Rewriter):
 def _with_named_divisions(store: Stmt, facts: Facts) -> Stmt:
     """Computes each division of unknown sign once, before the store that uses it.
 
-    Its code has branches, and the CUDA compiler does not merge the copies of such code. An
-    interpolation can have hundreds.
+    The code for such a division has branches, and the CUDA compiler does not merge its copies. One
+    interpolation can have hundreds of them.
     """
     nodes = list(ir.expressions_under(store))
     if not any(map(ops.corrects_signs, nodes)) or any(type(e) is prim.Let for e in nodes):

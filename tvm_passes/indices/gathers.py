@@ -12,11 +12,14 @@ from tvm_passes.indices.indices import WIDEST_VECTOR, Indices, Narrow, TooWide
 from tvm_passes.ir import Expr
 from tvm_passes.versions.host import INT32_MAX
 
-_LONGEST_STRIDE = 2**16  # between lanes, so that no vector spans an int32
+_LONGEST_STRIDE = 2**16  # between lanes, so that a vector spans far less than an int32
 
 
 class Gathers:
-    """`narrow` gives an index in 32 bits or None, and `wide` rewrites a node in its own type."""
+    """Narrows addresses that hold data, with the help of two functions of the `Narrower`.
+
+    `narrow` gives an index in 32 bits or None, and `wide` rewrites a node in its own type.
+    """
 
     def __init__(
         self,
@@ -28,12 +31,13 @@ class Gathers:
         self._indices, self._inlined, self._narrow, self._wide = indices, inlined, narrow, wide
 
     def resolved(self, e: Expr) -> Expr:
+        """The value of `e`, if it is a variable whose binding is being inlined."""
         while type(e) is Var and e in self._inlined:
             e = self._inlined[e]
         return e
 
     def addends(self, e: Expr, facts: Facts) -> tuple[list[Expr], Terms]:
-        """Those of a sum that have no 32-bit form, such as data, and the total of the others."""
+        """Splits a sum into the addends with no 32-bit form, such as data, and the rest's total."""
         wide, total, stack = [], Terms.of(0), [e]
         while stack:
             x = self.resolved(stack.pop())
@@ -49,7 +53,11 @@ class Gathers:
         return wide, total
 
     def address(self, e: Expr, capacity: Terms, facts: Facts) -> Narrow:
-        """An address below `capacity`, of which the low 32 bits are all. Raises TooWide."""
+        """The address `e` in 32 bits. Raises TooWide if it has no such form.
+
+        A valid address is below `capacity`, and the host checks that this fits 32 bits. So the
+        address can be summed modulo 2**32, however large its parts are.
+        """
         e = self.resolved(e)
         if not ir.dtype_of(e).startswith("int64"):
             raise TooWide
@@ -61,7 +69,8 @@ class Gathers:
             raise TooWide
         data, total = self.addends(e, facts)
         rest = self._indices.sum(total, facts, WIDEST_VECTOR)
-        size = capacity + rest.magnitude  # the data's share is the address less the rest
+        # Bounds the data's part, which is the address minus the rest.
+        size = capacity + rest.magnitude
         if not data or max(size.interval[0], *size.items.values(), 0) > INT32_MAX:
             raise TooWide
         parts = [rest]
@@ -70,7 +79,7 @@ class Gathers:
         return Narrow(prim.Add(low, rest.expr) if total else low, size, tuple(parts))
 
     def _low_word(self, e: Expr, parts: list[Narrow], facts: Facts) -> Expr:
-        """`e` modulo 2^32. Only sums and products commute with that; other operands stay whole."""
+        """`e` modulo 2^32. Only sums and products can be computed from their operands' low bits."""
         e = self.resolved(e)
         if type(e) is prim.IntImm:
             return ir.const(e.value % 2**32, "uint32")

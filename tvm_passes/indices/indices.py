@@ -24,7 +24,8 @@ _ONE = Terms.of(1)
 class Narrow:
     """An int32 expression. It is right if its magnitude, and those of its parts, fit int32.
 
-    A magnitude is fixed for the launch, and bounds the absolute value wherever it is evaluated.
+    The magnitude is a value that the host can compute. It bounds the expression's absolute value in
+    every thread.
     """
 
     expr: Expr
@@ -53,7 +54,7 @@ def _constant(value: int) -> Narrow:
 
 
 def _bounded(atom: Atom, e: Expr) -> Narrow:
-    """An atom with only constant bounds. Near the type's own, no sum with it would ever fit."""
+    """An atom with only constant bounds. They must leave room in an int32 to add to it."""
     if (size := max(-atom.lo, atom.hi)) > INT32_MAX // 2:
         raise TooWide
     return Narrow(ir.cast("int32", e), Terms.of(size))
@@ -103,7 +104,7 @@ class Indices:
             self._branch_bound.add(atom)
 
     def use(self, value: Narrow) -> Expr:
-        """The expression, once the guard has taken on what it needs."""
+        """The expression. Its magnitudes are noted, for the host to check."""
         stack = [value]
         while stack:
             if (part := stack.pop()) not in self._used:
@@ -113,7 +114,7 @@ class Indices:
         return value.expr
 
     def narrow(self, value: Terms, facts: Facts) -> Narrow:
-        """Raises TooWide."""
+        """`value` in 32 bits, as a kernel argument if it is fixed. Raises TooWide."""
         if value.constant is None and self._host.is_fixed(value):
             return self._argument(value)
         return self.sum(value, facts)
@@ -131,7 +132,7 @@ class Indices:
         return self._arguments[value]
 
     def _is_plain(self, atom: Atom) -> bool:
-        """Whether the atom owes nothing to a branch, so that it can be computed outside it."""
+        """Whether the atom is safe to compute outside the branch that uses it, and so to share."""
         if atom not in self._plain:
             plain = self._host.is_fixed(atom) or atom.kind != "opaque"
             if not self._host.is_fixed(atom):
@@ -158,7 +159,7 @@ class Indices:
         return Narrow(var, value.magnitude, (value,))
 
     def sum(self, value: Terms, facts: Facts, lanes: int = 1) -> Narrow:
-        """Like `narrow`, but a multiple of `lanes` is seen to be one, as a vector load needs."""
+        """`value` as a 32-bit sum. A multiple of `lanes` is written as one, for a vector load."""
         unit = math.gcd(facts.divisor(value), lanes) if lanes > 1 else 1
         if value.content % unit:
             value = self._with_factors(value, unit, facts)
@@ -180,7 +181,7 @@ class Indices:
     def _with_factors(self, value: Terms, unit: int, facts: Facts) -> Terms:
         """i * n + 8 * j as i * 8 * (n // 8) + 8 * j, if `unit` is 8 and divides n.
 
-        The host passes n // 8, so the factor is in sight and costs the kernel nothing.
+        The host passes n // 8, so TVM sees the factor, and it costs the kernel nothing.
         """
         result = Terms.of(0)
         for varying, stride in self._host.by_varying(value).items():
@@ -216,7 +217,10 @@ class Indices:
         return self._sums[key]
 
     def _fixed_addends(self, rest: Terms) -> list[tuple[int, Narrow | None]]:
-        """`rest` in multiples of the kernel's strides, so that each copy needs no new argument."""
+        """Writes a fixed value in the strides that the kernel already has as arguments.
+
+        The copies of an unrolled loop add n, 2*n, 3*n and so on, which all use the argument n.
+        """
         addends: list[tuple[int, Narrow | None]] = []
         while rest.constant is None:
             lead = max(rest.items, key=monomial_order)
@@ -276,7 +280,8 @@ class Indices:
     def _is_nested(self, x: Terms, depth: int = 2) -> bool:
         """Whether divisions that have no variable of their own are nested this deep in `x`.
 
-        Such a dividend is written once, or the source would grow exponentially.
+        Our forms of division repeat the dividend. With such a dividend we keep the plain operator,
+        or the source would grow exponentially.
         """
         if depth == 0:
             return True

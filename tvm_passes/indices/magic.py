@@ -1,4 +1,4 @@
-"""The multiplier and shift that stand in for a divisor, as host code for llvm.
+"""Writes the llvm host code that computes a multiplier and a shift to stand in for a divisor.
 
 Let 2^(s-1) < d <= 2^s, let w be 31 or 63, and let m = ceil(2^(w+s) / d). Then m < 2^(w+1), and
 
@@ -25,7 +25,7 @@ def _u(value: int) -> Expr:
 
 
 def _ceil_log2(d: Expr) -> Expr:
-    """For 1 <= d <= 2^63. The operand of clz is never 0."""
+    """ceil(log2(d)), for 1 <= d <= 2^63. The operand of clz is never 0."""
     odd = prim.BitwiseOr(prim.LShift(prim.Sub(d, _u(1)), _u(1)), _u(1))
     return prim.Sub(_u(63), prim.Cast("uint64", tirx.clz(odd)))
 
@@ -73,11 +73,11 @@ def _for_64_bits(d: Expr, host: Host) -> tuple[Expr, Expr]:
 
 
 def multiplier_and_shift(d: Expr, host: Host) -> tuple[Expr, Expr]:
-    """m and the shift for the size of an int32 or int64 `d`, or for 1 if `d` is 0.
+    """The multiplier and shift for |d|, where `d` is an int32 or an int64. A 0 counts as 1.
 
     The shift is 31 + s for int32, and s for int64, which keeps the high half of 2 * x * m.
     """
-    # Out of the Analyzer's sight: it would cast a negative bound of `d` to uint64, and abort.
+    # `d` is stashed, or TVM's Analyzer would cast a negative bound of it to uint64, and abort.
     wide, zero = host.stash("divisor", ir.cast("int64", d)), ir.const(0, "int64")
     negative = prim.LT(wide, zero)
     less = prim.Cast("uint64", prim.Max(wide, prim.BitwiseNot(wide)))  # |d|, less 1 if negative

@@ -1,4 +1,4 @@
-"""Gives a kernel a 32-bit twin, and has the host choose between the two."""
+"""Gives a kernel a version with 32-bit indices, and has the host choose between the two."""
 
 from collections.abc import Sequence
 
@@ -32,7 +32,7 @@ MOST_ARGUMENTS = 128  # that one kernel gains; CUDA takes 4 KB of them
 
 
 def _is_candidate(launch: Stmt) -> bool:
-    """Whether a kernel has a 64-bit variable or cast, and nothing that later passes must match."""
+    """Whether a kernel has a 64-bit variable or cast, and no later pass needs its indices' form."""
     roots: list[Expr] = []
     for s in ir.substatements(launch):
         if type(s) is tirx.AllocBuffer and s.buffer.scope() == "warp":
@@ -57,8 +57,13 @@ def _with_fresh_buffers(launch: Stmt) -> Stmt:
 
 
 def _narrowed(
-    launch: Stmt, facts: Facts, owners: dict[Var, Var], pinned: set[Var]
+    launch: Stmt, facts: Facts, owners: dict[Var, Var], referenced: set[Var]
 ) -> tuple[Host, Stmt] | None:
+    """The 32-bit kernel and its host code, or None if it would gain nothing.
+
+    If the result still uses a variable that was replaced, such as in a buffer's shape, it tries
+    again with that variable among the `referenced` ones, whose definitions stay.
+    """
     host, free = Host(facts), launches.free_variables(launch)
     # Offsets and the like are not known to be non-negative, but nearly always are.
     for var in free:
@@ -66,14 +71,14 @@ def _narrowed(
             for atom in facts.terms(var).nested_atoms():
                 if atom.kind == "var":
                     host.assume(atom.terms)
-    narrower = Narrower(host, owners, set(pinned))
+    narrower = Narrower(host, owners, set(referenced))
     kernel = narrower.stmt(launch, host.facts)
     if not narrower.gains or len(host.bindings) > MOST_ARGUMENTS:
         return None
     kernel = placement.place(kernel, narrower.indices.definitions)
     defined = {*free, *(binding.var for binding in host.bindings)}
     if lost := set(launches.free_variables(kernel)) - defined:
-        return None if lost <= pinned else _narrowed(launch, facts, owners, pinned | lost)
+        return None if lost <= referenced else _narrowed(launch, facts, owners, referenced | lost)
     host.require_int32(list(narrower.indices.magnitudes))
     return host, kernel
 
@@ -81,7 +86,10 @@ def _narrowed(
 def _still_open(
     conditions: Sequence[Condition], facts: Facts, outside: Facts
 ) -> Sequence[Condition] | None:
-    """Without limits `outside` the kernel's versions, trying to settle these only costs time."""
+    """The conditions that the host must check, or None if they cannot hold.
+
+    Only a limit on sizes from `outside` the versions can settle one. Without that, we do not try.
+    """
     return open_conditions(conditions, facts) if outside.has_limits else conditions
 
 
@@ -107,12 +115,16 @@ def _in_32_bits(version: Version, owners: dict[Var, Var], facts: Facts) -> Versi
 
 
 class _Versioner(launches.Finder):
-    """Only a kernel's last version keeps a 64-bit twin. The others fall through to it."""
+    """Narrows each version of each kernel.
+
+    Only the last version also keeps its 64-bit form. Where an earlier one does not fit 32 bits, the
+    host goes on to the next.
+    """
 
     def __init__(self, owners: dict[Var, Var]) -> None:
         super().__init__(self._with_fallback)
         self._owners = owners
-        self._earlier = 0  # versions of the kernel that we are in
+        self._earlier = 0  # how many versions of the current kernel come before this one
 
     def stmt(self, s: Stmt, facts: Facts) -> Stmt:
         if (first := first_version(s, facts)) is None:
@@ -124,10 +136,11 @@ class _Versioner(launches.Finder):
         if set(best.conditions) <= set(first.nonempty):
             return only_if([condition.check for condition in best.conditions], best.launch)
         others, with_work = s.else_case, Version(s, first.nonempty).teach(facts)
-        if is_expected(conditions, with_work):  # then only the last of the others is of use
+        # Then the later versions but the last are never used.
+        if is_expected(conditions, with_work):
             for _ in range(MOST_VERSIONS):
                 others = without_first(others, facts)
-        if not is_expected(best.conditions, with_work):  # or else it only needs to be right
+        if not is_expected(best.conditions, with_work):  # otherwise the others need not be fast
             self._earlier += 1
             others = self.stmt(others, facts)
             self._earlier -= 1

@@ -26,7 +26,8 @@ def _as_offsets(index: Expr) -> Expr:
     """An int32 address with its last sums and products in 64 bits, as a pointer needs them.
 
     The CUDA compiler then steps that pointer through a loop, even past a load under a condition,
-    and folds constants into the access. In int32 it holds base and index, and adds them each time.
+    and folds constants into the access. With an int32 address it would hold the base and the index
+    in registers, and add them at each access.
     """
     kind, dtype = type(index), ir.dtype_of(index)
     if kind is prim.Ramp and dtype.startswith("int32"):
@@ -45,15 +46,15 @@ class Narrower(Mutator):
     vector load only where it sees the alignment. The CUDA compiler finds the common parts again.
     """
 
-    learns_from_original = True  # whose arithmetic is exact
+    learns_from_original = True  # the original's arithmetic cannot overflow
 
-    def __init__(self, host: Host, owners: dict[Var, Var], pinned: set[Var]) -> None:
+    def __init__(self, host: Host, owners: dict[Var, Var], referenced: set[Var]) -> None:
         self.indices = Indices(host, self.inside_expr)
         self.gains = False
-        self._loops: list[Atom | None] = []  # the long ones around the current statement
+        self._loops: list[Atom | None] = []  # the variables of the long loops around this statement
         self._host = host
         self._owners = owners
-        self._pinned = pinned  # variables that something out of our reach refers to
+        self._referenced = referenced  # they must stay defined, for uses we cannot rewrite
         self._replaced: dict[Var, Expr] = {}
         self._inlined: dict[Var, Expr] = {}
         self._gathers = Gathers(self.indices, self._inlined, self._narrow, self.expr)
@@ -61,7 +62,8 @@ class Narrower(Mutator):
     def _narrow(self, e: Expr, facts: Facts, unit: int = 1) -> Narrow | None:
         """A 64-bit index in 32 bits, if the host can check that it fits.
 
-        What it has in common with `unit` stays in sight, for it may be part of a vector's address.
+        If it is a multiple of a factor of `unit`, it is written as one, since it may be part of a
+        vector's address.
         """
         dtype = ir.dtype_of(e)
         if not dtype.startswith("int64") or facts.is_data(e):
@@ -96,7 +98,7 @@ class Narrower(Mutator):
         return self.indices.use(value)
 
     def _widened(self, value: Narrow, terms: Terms, dtype: str) -> Expr:
-        """For a 64-bit consumer, which is no cheaper for it unless a division is saved."""
+        """A 32-bit value cast back to 64 bits. It is a gain only if it saves a division."""
         divisors = (a.args[1] for a in terms.nested_atoms() if a.kind in ("div", "mod"))
         self.gains |= any(d.constant is None for d in divisors)
         return ir.cast(dtype, self.indices.use(value))
@@ -117,7 +119,7 @@ class Narrower(Mutator):
         return _as_offsets(index) if self._wants_pointer(buffer, e, facts, stores) else index
 
     def _wants_pointer(self, buffer: Var, e: Expr, facts: Facts, stores: bool) -> bool:
-        """A pointer that no loop steps would only hold two registers all through the loop."""
+        """Whether a loop would step a pointer to this address. If not, it wastes two registers."""
         if not self._loops or facts.is_data(e):
             return False
         if buffer.scope() == "global":
@@ -145,7 +147,8 @@ class Narrower(Mutator):
         elif kind is prim.Add and (gathered := self._gather(e, facts)) is not None:
             return gathered
         elif ir.op_name(e) == "tirx.tvm_access_ptr":
-            # Tensor-core loads take a pointer, into which int32 constants are not folded either.
+            # Tensor-core loads take a pointer, and constants are folded into that only in 64 bits
+            # too.
             args = [self.index(arg, facts) for arg in e.args]
             return ir.with_children(e, [*args[:2], _as_offsets(args[2]), *args[3:]])
         return self.inside_expr(e, facts)
@@ -195,7 +198,7 @@ class Narrower(Mutator):
             atom = later.terms(s.var).atom
             if atom is not None and type(atom.expr) is Var and atom.expr.same_as(s.var):
                 self._define_binding(atom, s, facts)
-            if s.var not in self._pinned:
+            if s.var not in self._referenced:
                 return ir.no_op()
         return tirx.Bind(s.var, self.expr(s.value, facts))
 
@@ -205,7 +208,7 @@ class Narrower(Mutator):
             try:
                 self.indices.define(atom, self.indices.narrow(facts.terms(s.value), facts))
             except TooWide:
-                self._pinned.add(s.var)
+                self._referenced.add(s.var)
 
     def _counter(
         self, var: Var, first: Expr, extent: Expr, step: int, outer: Facts, inner: Facts
@@ -233,7 +236,7 @@ class Narrower(Mutator):
 
     def _body(self, var: Var, new: Expr, body: Stmt, facts: Facts) -> Stmt:
         body = self.stmt(body, facts)
-        if var in self._pinned and not new.same_as(var):
+        if var in self._referenced and not new.same_as(var):
             return ir.seq([tirx.Bind(var, prim.Cast("int64", new)), body])
         return body
 

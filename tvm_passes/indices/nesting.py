@@ -1,8 +1,8 @@
 """Nests each bounds check in an earlier one that it implies.
 
 The edge of a tile unrolls to `if i < n: A; if i + 1 < n: B`. With B inside A's branch, the CUDA
-compiler sees that what A has loaded, such as a bias, is still at hand. Equivalent checks merge.
-Branches with no math function are left alone: it predicates those, and issues their loads together.
+compiler can reuse what A has loaded, such as a bias. Equivalent checks merge. Branches with no math
+function are left alone, because the compiler predicates those and issues their loads together.
 """
 
 import dataclasses
@@ -20,8 +20,8 @@ MOST_DEPTH = 16
 
 @dataclasses.dataclass
 class _Branch:
-    test: Expr  # as it was written, which the facts know
-    condition: Expr  # as it is emitted
+    test: Expr  # the condition before narrowing, which the facts understand
+    condition: Expr  # the condition after narrowing
     body: list[Stmt]
 
 

@@ -46,7 +46,7 @@ def corrects_signs(e: Expr) -> bool:
 
 
 def _unsigned(e: Expr) -> Expr:
-    """`| 0` hides the bounds of `e`: in a binding, TVM casts them too, and aborts below 0."""
+    """`e` as unsigned. `| 0` hides its bounds, on which TVM would abort if they are negative."""
     opaque = e if type(e) is prim.IntImm else prim.BitwiseOr(e, ir.const_like(0, e))
     return ir.cast("u" + ir.dtype_of(e), opaque)
 
@@ -71,7 +71,7 @@ def _multiply_shift(u: Expr, multiplier: Expr, shift: Expr) -> Expr:
 
 
 def _quotient(form: Form, x: Expr, d: Expr, multiplier: Expr, shift: Expr) -> Expr:
-    """In the unsigned type, where nothing can overflow."""
+    """The quotient, computed in the unsigned type, where nothing can overflow."""
     u = _unsigned(x)
     if not form & (Form.NEGATIVE_DIVIDEND | Form.NEGATIVE_DIVISOR):
         return _multiply_shift(u, multiplier, shift)
@@ -92,10 +92,11 @@ def _quotient(form: Form, x: Expr, d: Expr, multiplier: Expr, shift: Expr) -> Ex
 
 
 def _once(value: Expr, use: Callable[[Expr], Expr]) -> Expr:
-    """`use(value)`, which may repeat it. Nested divisions would make the source exponential.
+    """`use(value)`, with a variable for a value that divides, since `use` may repeat it.
 
-    The call keeps TVM's Analyzer from binding the variable: in a condition it binds one twice, and
-    aborts if the two differ.
+    Otherwise nested divisions would make the source grow exponentially. The opaque call keeps TVM's
+    Analyzer from binding the variable: in a condition it would do so twice, and abort if the two
+    values differ.
     """
     if not any(map(_divides, ir.subexpressions(value))):
         return use(value)

@@ -22,7 +22,7 @@ def hoist(launch: Stmt, facts: Facts) -> Stmt:
 
 
 class _Hoister(Mutator):
-    """Takes only data with a `keep` in it: ProtectData makes it exact on the host too."""
+    """Hoists only data with a `keep` in it, because ProtectData makes that exact on the host."""
 
     learns_from_original = True
 
@@ -41,7 +41,8 @@ class _Hoister(Mutator):
         return self.inside_expr(e, facts) if argument is None else argument
 
     def _argument(self, e: Expr, facts: Facts) -> Expr | None:
-        # A cast stays, so that a divisor or a count under it is still seen to need its check.
+        # A cast stays in the kernel, so that a `keep` under it still marks a divisor or a shift
+        # count as needing its check.
         if type(e) in (Var, prim.Cast) or ir.dtype_of(e) not in _ARGUMENT_TYPES:
             return None
         if (value := self._host.translated(e, facts)) is None or not _is_worth_passing(value):

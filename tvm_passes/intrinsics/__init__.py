@@ -82,14 +82,14 @@ reciprocal = _define("reciprocal", portable.reciprocal)
 """(b): the float32 that `divide` and `divide_shared` need for a 16-bit divisor."""
 
 hoisted_reciprocal = _define("hoisted_reciprocal", portable.reciprocal)
-"""The same. It claims to read memory, or TVM's simplifier would copy it back into its loop."""
+"""(b): `reciprocal`, but it claims to read memory, so TVM does not copy it back into a loop."""
 register_op_attr(hoisted_reciprocal.name, "TCallEffectKind", CallEffectKind.ReadState.value, 11)
 
 divide = _define("divide", portable.divide)
 """(a, b, reciprocal(b)): the correctly rounded quotient of 16-bit floats."""
 
 divide_shared = _define("divide_shared", portable.divide)
-"""The same value, with more of the work depending on b alone."""
+"""(a, b, reciprocal(b)): the same quotient, but more of the work can be shared for one b."""
 
 POWERS = {n: _define(f"power{n}", portable.power(n), portable.llvm_power(n)) for n in (2, 3, 4)}
 """(x): x to the n, by products in float32 or wider."""
@@ -120,7 +120,8 @@ verbatim = _define("verbatim", lambda call: call.args[0])
 def literal(constant: Expr) -> Expr:
     """`constant`, in a form that survives TVM's CUDA printer.
 
-    That prints a float64 with 15 decimals, and a bfloat16 infinity or NaN as no valid C++.
+    The printer writes a float64 with only 15 decimals, and a bfloat16 infinity or NaN as invalid
+    C++.
     """
     value, dtype = constant.value, ir.dtype_of(constant)
     if math.isfinite(value):

@@ -1,7 +1,7 @@
 """Moves several elements in one CUDA access, whatever their type.
 
 TVM's own vectors do so only for some types and lane counts, and only if it can see that the address
-is aligned. Here the caller vouches for that.
+is aligned. Here the caller must make sure of the alignment.
 """
 
 from tvm import tirx

@@ -29,7 +29,7 @@ def lower(name: str, call: Expr) -> Expr:
 
 @functools.cache
 def _helper(scalar: str, result: DType, *operands: DType) -> tuple[str, str]:
-    """The name and the source, with all that it calls, of `scalar` for these types."""
+    """The name of the helper that applies `scalar` to these types, and its complete source."""
     name, source = scalar, HELPERS[scalar]
     if result.lanes > 1:
         shapes = "".join("s" if operand.lanes == 1 else "v" for operand in operands)
@@ -39,7 +39,7 @@ def _helper(scalar: str, result: DType, *operands: DType) -> tuple[str, str]:
 
 
 def self_contained(name: str, source: str) -> str:
-    """TVM emits helpers in no fixed order, so each carries those it calls, behind guards."""
+    """A helper's source with all that it calls, behind `#ifndef`s. TVM emits them in any order."""
     called = dict.fromkeys(re.findall(rf"\b{PREFIX}(\w+)", source))
     before = "".join(self_contained(other, HELPERS[other]) for other in called if other != name)
     guard = (PREFIX + name).upper()

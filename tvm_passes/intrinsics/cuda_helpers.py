@@ -76,7 +76,8 @@ define(
 
 instruction("multiply_float32", "mul.rn.f32", "ab", "volatile float r = a * b;\nreturn r;")
 instruction("fma", "fma.rn.f32", "abc", "return __builtin_fmaf(a, b, c);")
-instruction("negated", "neg.f32", "x", "return -x;")  # which, unlike a flushing one, is free
+# It costs nothing, unlike a negation that flushes.
+instruction("negated", "neg.f32", "x", "return -x;")
 instruction(
     "multiply_toward_zero",
     "mul.rz.f32",
@@ -248,9 +249,10 @@ for _n, _product in [(2, "x * x"), (3, "x * x * x"), (4, "(x * x) * (x * x)")]:
             define(f"{_c}2", f"power2_{_dtype}x2", f"{_c}2 x", "return __hmul2_rn(x, x);")
         define(_c, f"power{_n}_{_dtype}", f"{_c} x", _body)
 
-# From 1 up, any fraction bit carries into the exponent. Below 1, x * 2^24 less the truncated
-# x * (2^24 - 1) is the answer, subnormals included; for a negative x it has the sign bit, and the
-# unsigned minimum makes it NaN.
+# For x >= 1, adding to the fraction carries into the exponent unless the fraction is 0. For a
+# smaller x, the answer is x * 2^24 minus x * (2^24 - 1) rounded toward zero, which holds for
+# subnormals too. For a negative x that has the sign bit set, and the unsigned minimum turns it into
+# NaN.
 define(
     "float",
     "ceil_power_of_two_float32",

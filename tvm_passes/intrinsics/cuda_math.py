@@ -4,8 +4,9 @@ from tvm_passes.intrinsics.cuda_helpers import C_TYPES, HELPERS, define, either,
 
 _HALVES = [("float16", "half"), ("bfloat16", "bfloat16")]
 
-# The sigmoid that TVM would write. Its divisor is at least 1, and for each such 16-bit float the
-# hardware's reciprocal rounds as the exact one does. A quarter of it has a normal reciprocal.
+# These give the same bits as TVM's 1 / (1 + exp(-x)). The divisor is at least 1, and for each such
+# 16-bit float the hardware's reciprocal rounds as the exact one does. In bfloat16 the divisor is
+# scaled by a quarter, so that its reciprocal is not subnormal.
 define(
     "half",
     "sigmoid_float16",
@@ -63,7 +64,7 @@ for _dtype, _stem in _HALVES:
 
 
 def _define_next_after(name: str, c: str, word: str) -> None:
-    """By the bits alone, in which the floats of one sign are in order."""
+    """Steps the bits as an integer, since the floats of one sign are in the order of their bits."""
     body = f"""
     {word} x, y, sign = 1u << (8 * sizeof(x) - 1);
     memcpy(&x, &a, sizeof(x));

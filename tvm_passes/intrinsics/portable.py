@@ -37,7 +37,7 @@ def _like(e: Expr, value: float) -> Expr:
 
 
 def let(value: Expr, body: Callable[[Expr], Expr]) -> Expr:
-    """`body(value)`, which may repeat it.
+    """`body(value)`, with a variable for the value where `body` must not repeat it.
 
     In a condition, TVM's Analyzer binds a Let twice unless its value reads memory, and aborts if
     the two simplify differently. So other values are repeated, unless nesting would multiply them.
@@ -55,9 +55,10 @@ def _widened(e: Expr) -> Expr:
 
 
 def _rounded_and_saturated(call: Expr) -> Expr:
-    """Added to 1.5 * 2^23, a small float32 is rounded to even and lands in the sum's low bits.
+    """Rounds a float32 and saturates it to a small integer, by adding 1.5 * 2^23.
 
-    That is one instruction, where plain x86-64 calls a function to round each lane.
+    The sum has the rounded value in its low bits. That takes one instruction, where plain x86-64
+    would call a function to round each lane.
     """
 
     def body(x: Expr) -> Expr:
@@ -89,9 +90,10 @@ def saturate(call: Expr) -> Expr:
 
 
 def llvm_saturate(call: Expr) -> Expr:
-    """LLVM's own conversion does not vectorise well, so it serves only where casts are nested.
+    """`saturate` for llvm.
 
-    There TVM would inline one Let into the next, in exponential time.
+    LLVM's own saturating conversion does not vectorise well. It is used only for nested casts,
+    where TVM would inline one Let into the next, in exponential time.
     """
     x = call.args[0]
     if not any(ir.op_name(e) == ir.op_name(call) for e in ir.subexpressions(x)):
@@ -154,7 +156,7 @@ def multiply(call: Expr) -> Expr:
 
 
 def llvm_multiply(call: Expr) -> Expr:
-    """LLVM's back end contracts any product that it can see. It has no fence for float16."""
+    """A product behind a fence, so that LLVM cannot fuse it. It has no fence for float16."""
     product = Mul(*map(_widened, call.args))
     fenced = tirx.call_llvm_pure_intrin(ir.dtype_of(product), "llvm.arithmetic.fence", product)
     return _as(_element(call), fenced)

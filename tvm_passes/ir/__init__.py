@@ -17,8 +17,8 @@ IF_THEN_ELSE = "prim.if_then_else"
 LIKELY = "prim.likely"
 INVARIANT = "tirx.tvm_thread_invariant"  # around a test that is the same in every thread
 KEEP = "tvm_passes.keep"
-PREFER = "tvm_passes.prefer"  # around the guard of a version: see versions/choice.py
-PINNED = "tvm_passes.pinned"  # the identity, around an index that the host binds
+PREFER = "tvm_passes.prefer"  # the identity, around a version's guard: see versions/choice.py
+PINNED = "tvm_passes.pinned"  # the identity, around an index that only the host should compute
 
 DIVISIONS = (prim.FloorDiv, prim.FloorMod, prim.Div, prim.Mod)
 SHIFTS = (prim.LShift, prim.RShift)
@@ -43,12 +43,13 @@ def register_pure_op(name: str) -> None:
 register_pure_op(KEEP)
 register_pure_op(PREFER)
 register_pure_op(PINNED)
-# It claims to read memory, or TVM would copy the value into each kernel that uses the variable.
+# PINNED claims to read memory. Otherwise TVM would copy its value into each kernel that uses it.
 tvm.ir.register_op_attr(PINNED, "TCallEffectKind", tirx.CallEffectKind.ReadState.value, 11)
 tirx.op.register_intrin_lowering(PINNED, target="default", f=lambda call: call.args[0])
 
 
-# Nodes share a few types, whose names are slow to read. An entry holds its type, and so the handle.
+# A type's name is slow to read, so it is cached by the type's address. Each entry keeps its type
+# alive, so that the address is not reused.
 _dtypes: dict[int, tuple[str, Any]] = {}
 _MOST_DTYPES = 4096
 
@@ -94,7 +95,7 @@ def is_float(dtype: str) -> bool:
 
 @functools.cache
 def bytes_of(dtype: str) -> int:
-    """What one value takes in memory."""
+    """The bytes that one value takes in memory."""
     return int(tvm_ffi.dtype(dtype).itemsize)
 
 
@@ -359,7 +360,7 @@ def expressions_under(root: Stmt) -> Iterator[Expr]:
 
 
 def holds(root: Stmt, kinds: tuple[type, ...]) -> bool:
-    """Whether a node of these kinds occurs. TVM finds that out much faster than a rewriter."""
+    """Whether `root` has a node of these kinds. This is much faster than a walk in Python."""
     stop = tvm_ffi.VisitInterrupt(True)
     return tvm_ffi.structural_walk(root, (kinds, lambda _: stop)) is not None
 

@@ -16,8 +16,9 @@ _FRAMES = 20 * MOST_DEPTH
 
 
 def excess(func: tirx.PrimFunc) -> str | None:
-    """Which limit a function is past, in words."""
-    measured: dict[int, tuple[int, int, Any]] = {}  # depth, size, and the node to hold its handle
+    """The limit that a function exceeds, in words, or None."""
+    # Depth, size, and the node itself, to keep it alive.
+    measured: dict[int, tuple[int, int, Any]] = {}
     stack: list[tuple[Any, list[Any] | None]] = [(func.body, None)]
     while stack:
         node, parts = stack.pop()

@@ -1,4 +1,4 @@
-"""What `hide` leaves in a function for `legalize` to find.
+"""The marks that one pass leaves in a function for a later one, mostly `hide` for `legalize`.
 
     keep(e, tag)    tag >= 0: the sums and products at the top of e are data, and wrap
                     tag < 0:  e is an index that is an operand of data
@@ -16,11 +16,12 @@ from tvm_passes import ir
 from tvm_passes.ir import Expr
 
 # Attributes of a function.
-HIDDEN = "tvm_passes.data_hidden"  # its host code keeps this one
+HIDDEN = "tvm_passes.data_hidden"  # its data is hidden; its host code inherits this mark
 GATHERS = "tvm_passes.gathers"  # it has data in an address
 UNLOADED = "tvm_passes.unloaded"  # it has hidden integer arithmetic that reads no memory
 ALIASED = "tvm_passes.aliased"  # its kernels must not take their pointers as `__restrict__`
-UNSCHEDULED = "tvm_passes.unscheduled"  # names its form before DLight: see schedules/unscheduled.py
+# The key of its form before DLight: see schedules/unscheduled.py.
+UNSCHEDULED = "tvm_passes.unscheduled"
 COMPACT = "tvm_passes.compact"  # its own arrays are no larger than they need to be
 
 # An annotation of the block around a tuned schedule. Its value is the parameters with which
@@ -33,6 +34,7 @@ ir.register_pure_op(ROUND_BF16)
 
 
 def holds_index(keep: Expr) -> bool:
+    """Whether a `keep` call wraps an index, and not data."""
     tag = keep.args[1]
     return bool((tag.value if type(tag) is prim.Broadcast else tag).value < 0)
 

@@ -21,7 +21,7 @@ def note_assumptions() -> Pass:
 
 
 def read_bounds() -> Pass:
-    """Whatever assumptions have not become checks become hints."""
+    """Turns declared bounds into checks if that is asked for, and keeps the rest as hints."""
     return tvm.transform.Sequential([EnforceBounds(), note_assumptions()])
 
 
@@ -46,7 +46,7 @@ def _check_on_entry() -> Pass:
 
 
 def join_relax_pipelines() -> None:
-    # Calls still have their shapes here.
+    # Before this pass, calls still have their shapes.
     relax_hooks.run_before(_carry, "RewriteDataflowReshape")
     # No later pass removes a call whose result is not used, or takes it into a CUDA graph.
     relax_hooks.run_before(_check_on_entry, "ComputePrimValue")

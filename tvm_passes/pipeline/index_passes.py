@@ -27,6 +27,7 @@ def fold_div_mod_early() -> Pass:
 
 
 def fold_div_mod_late() -> Pass:
+    """The second half, which turns floor division into truncation where the signs are known."""
     transform = sparse_rules((prim.FloorDiv, prim.FloorMod), divmod.SIGNS)
     return function_pass("FoldDivMod", "fold_div_mod", transform)
 
@@ -42,7 +43,7 @@ def SkipEmptyLaunches(options: Options | None = None) -> Pass:
 
 
 def skip_empty_launches_early() -> Pass:
-    """The part of SkipEmptyLaunches that must see thread loops where the program has them."""
+    """The part of SkipEmptyLaunches that must run before TVM lifts thread loops to the top."""
     transform = partial.keep_work_beside_empty_loops
     return function_pass("SkipEmptyLaunches", "skip_empty_launches", transform, targets=("cuda",))
 

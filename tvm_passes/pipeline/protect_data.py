@@ -26,11 +26,11 @@ from tvm_passes.compat.wide_vectors import split_wide_vectors
 from tvm_passes.ir import marks
 from tvm_passes.pipeline.table import Place
 from tvm_passes.rewriting.passes import function_pass
-from tvm_passes.semantics.bounds import pin_bounds
 from tvm_passes.semantics.equal_addresses import unify_fixed_addresses, unify_shared_addresses
 from tvm_passes.semantics.exact_math import make_exact
 from tvm_passes.semantics.hide import hide_data
 from tvm_passes.semantics.legalize import legalize_data
+from tvm_passes.semantics.loop_entry import read_bounds_once
 from tvm_passes.semantics.offsets import widen_offsets
 from tvm_passes.versions.launches import for_each_launch
 
@@ -40,7 +40,7 @@ _NAME, _SWITCH = "ProtectData", "protect_data"
 
 def prepare() -> Pass:
     def transform(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
-        func = pin_bounds(bound_shift_counts(prepare_casts(func)), facts)
+        func = read_bounds_once(bound_shift_counts(prepare_casts(func)), facts)
         func = initialise_empty_reductions(start_at_zero(func), facts)
         return mark_aliases(func, facts)
 

@@ -25,8 +25,8 @@ class Place(enum.Enum):
 
     # Functions are as their schedules left them, with blocks and thread loops.
     START = "before", "s_tir.CanonicalizeLoop", "lower", 0
-    # No sooner, for that pass knows a reduction by the form of its update. Data is hidden here,
-    # before TVM's simplifier first sees it.
+    # Data is hidden here, before TVM's simplifier first sees it. It cannot be hidden sooner,
+    # because that pass recognises a reduction by the form of its update.
     REDUCED = "after", "s_tir.LowerCrossThreadReduction", "lower", 0
     UNCOMPACTED = "before", "s_tir.CompactBufferAllocation", "lower", 0
     COMPACTION = "instead", "s_tir.CompactBufferAllocation", "lower", 0
@@ -38,7 +38,8 @@ class Place(enum.Enum):
     RETYPED = "after", "tirx.NarrowDataType", "lower", 0
     VECTORS = "after", "tirx.VectorizeLoop", "lower", 0
     UNHOISTED = "before", "s_tir.HoistIfThenElse", "lower", 0
-    # No sooner: TVM places no barrier under a host `if`, and would inline the host's bindings.
+    # Versions cannot be chosen sooner: TVM refuses to place a barrier under a host `if`, and would
+    # inline the host's bindings into the kernel.
     LAUNCHES = "before", "tirx.SplitHostDevice", "lower", 0
     VERSIONED = "before", "tirx.SplitHostDevice", "lower", 1
     SPLIT = "after", "tirx.SplitHostDevice", "lower", 0
@@ -67,7 +68,7 @@ _EXACT, _DEFINITION, _ORDER, _LIBERTY = Kind
 
 # Passes that share a place run in the order of their rows.
 TABLE = (
-    # It runs in Relax's pipeline. Here it takes the functions for which that was put off.
+    # This pass runs in Relax's pipeline. Here it only takes the functions that were deferred there.
     Entry("ScheduleKernels", "schedule_kernels", _ORDER, (Place.START,)),
     # Before the rest, which learn from its asserts.
     Entry("EnforceBounds", "enforce_bounds", _DEFINITION, (Place.START,), default=False),

@@ -78,7 +78,8 @@ def function_pass(
         chosen = options or active_options() or Options()
         if (switch and not getattr(chosen, switch)) or is_disabled(name, context):
             return mod
-        if is_disabled("SkipEmptyLaunches", context):  # facts about thread extents rest on it
+        # Then thread extents are not known to be positive.
+        if is_disabled("SkipEmptyLaunches", context):
             chosen = dataclasses.replace(chosen, skip_empty_launches=False)
         new = {}
         for symbol, func in prim_funcs(mod):
@@ -131,7 +132,7 @@ def sparse_rules(kinds: tuple[type, ...], rules: Collection[Rule]) -> Transform:
 
 
 def sparing(stock: Pass, is_spared: Callable[[tirx.PrimFunc], bool]) -> Pass:
-    """A stock pass, under its own name, that leaves some functions as they are."""
+    """Wraps a stock pass so that it skips some functions. It keeps the stock pass's name."""
 
     def run(mod: tvm.IRModule, _: PassContext) -> tvm.IRModule:
         rest = {g: f for g, f in prim_funcs(mod) if not is_spared(f)}

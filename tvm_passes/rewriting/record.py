@@ -34,7 +34,7 @@ def listening(listener: Record) -> Iterator[None]:
 
 @contextmanager
 def counting() -> Iterator[Counter[str]]:
-    """Collect the rules that fire inside."""
+    """Count the rules that fire inside the block."""
     counts: Counter[str] = Counter()
     token = _counts.set(counts)
     try:

@@ -15,8 +15,9 @@ from tvm_passes.ir.memo import memoised
 from tvm_passes.rewriting import record
 from tvm_passes.rewriting.walk import Mutator
 
-MOST_NESTED_REWRITES = 24  # of a replacement's replacement; simplifying rules end long before
-_PARTIAL = (prim.Add, prim.Sub, prim.Mul, prim.Cast, *ir.SHIFTS, *ir.DIVISIONS)  # on indices
+MOST_NESTED_REWRITES = 24  # how often a replacement may be replaced in turn; rules end long before
+# Operations that are undefined for some indices, but defined for all data.
+_PARTIAL = (prim.Add, prim.Sub, prim.Mul, prim.Cast, *ir.SHIFTS, *ir.DIVISIONS)
 _BINDERS = (tirx.Bind, tirx.For, s_tir.SBlockRealize)
 
 
@@ -50,7 +51,10 @@ def _turns_index(old: Expr, new: Expr, facts: Facts) -> bool:
 
 
 def _loses_its_definition(old: Expr, new: Expr, facts: Facts) -> bool:
-    """Whether an operation that was defined for data, whatever its operands, may now not be."""
+    """Whether a rewrite made an index of a data operation, so that it may now be undefined.
+
+    In `(x * 0 + n) * m` with a loaded x, the product wraps. Without x it must not overflow.
+    """
     kind = type(old)
     if kind is prim.Let:
         return _turns_index(old.value, new.value, facts)
@@ -64,7 +68,10 @@ def _loses_its_definition(old: Expr, new: Expr, facts: Facts) -> bool:
 
 
 class Rewriter(Mutator):
-    """Applies rules bottom-up until none fires. Rules see only pure expressions."""
+    """Applies rules bottom-up until none fires. Rules see only pure expressions.
+
+    With `keeps_data`, it leaves out each step that would turn data into an index.
+    """
 
     def __init__(self, rules: Iterable[Rule], *, keeps_data: bool = False) -> None:
         self._given, self._keeps_data = list(rules), keeps_data
@@ -113,7 +120,7 @@ class Rewriter(Mutator):
         return super().function(func, facts)
 
     def _is_computed_with(self, var: Expr) -> bool:
-        """Whether it could matter to an operation that `var` is data."""
+        """Whether `var` is an operand of some operation for which being data makes a difference."""
         if self._body is None:
             return True
         nodes, statements = ir.expressions_under(self._body), ir.substatements(self._body)
@@ -145,7 +152,7 @@ class Rewriter(Mutator):
 
 
 class SparseRewriter(Rewriter):
-    """Passes over each store and binding that holds no node of `kinds`."""
+    """A rewriter that saves time by skipping each store and binding with no node of `kinds`."""
 
     def __init__(self, rules: Iterable[Rule], kinds: tuple[type, ...]) -> None:
         super().__init__(rules)

@@ -181,7 +181,7 @@ def with_parts(s: Stmt, exprs: list[Expr], stmts: list[Stmt]) -> Stmt:
 
 
 def _with_corners(matches: Any, corners: list[Expr]) -> list[Any]:
-    """A block's views, each starting at the next few of `corners`."""
+    """A block's views, moved to new starts. `corners` lists the start of each axis of each view."""
     result, remaining = [], iter(corners)
     for match in matches:
         old = match.source

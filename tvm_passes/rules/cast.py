@@ -40,7 +40,7 @@ def _survives(x: Expr, middle: str, facts: Facts) -> bool:
         return False
     least, most = ir.range_of(source)
     if source == "bool" or (middle in INTEGERS and highest - lowest >= most - least):
-        return True  # the bits are kept, whatever they mean on the way
+        return True  # every bit survives, even if its meaning changes on the way
     return (least >= lowest or facts.less_equal(lowest, x)) and (
         most <= highest or facts.less_equal(x, highest)
     )
@@ -52,7 +52,7 @@ def round_trip(e: Expr, facts: Facts) -> Expr | None:
     middle = ir.unkept(e.value)
     if type(middle) is not Cast or ir.dtype_of(x := middle.value) != ir.dtype_of(e):
         return None
-    # C computes narrow integers as int, so there the outer cast may be what wraps x.
+    # C computes 8-bit and 16-bit arithmetic as int, so there the outer cast may be what wraps x.
     narrow = element(x) in ("int8", "uint8", "int16", "uint16")
     if narrow and facts.target_kind == "cuda" and type(x) in ir.BINARY:
         return None
@@ -81,7 +81,7 @@ def finite_cast(e: Expr, facts: Facts) -> Expr | None:
         return None
     if intrinsics.clamp_finite.made(x) and constants.value_of(x.args[1], facts) == largest:
         return None
-    if source == "bfloat16":  # which cannot hold the limit
+    if source == "bfloat16":  # bfloat16 cannot represent the limit exactly
         x = Cast(constants.retyped(x, "float32"), x)
     limit = constants.build(largest, ir.dtype_of(x), for_cuda=True)
     return Cast(e.ty, intrinsics.clamp_finite(x, limit))

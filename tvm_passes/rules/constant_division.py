@@ -43,7 +43,7 @@ def division_by_power_of_two(e: Expr, facts: Facts) -> Expr | None:
         return None
     if (r := reciprocal.normal_reciprocal(c, element(e))) is None:
         return None
-    # For the wider types NVRTC and LLVM make this very product, and contract it, in a stock build.
+    # For float32 and float64, a stock build makes this same product, and may fuse it into an FMA.
     product = intrinsics.multiply if element(e) in HALVES else Mul
     return product(e.a, _factor(r, e, facts))
 

@@ -1,7 +1,7 @@
 """Integer division and remainder.
 
-Rules that reorder a sum apply to scalar indices alone, whose divisor is never 0. There a divisor
-that is not negative is positive. The others hold for data and for vectors too.
+Rules that reorder a sum apply only to scalar indices. An index is never divided by 0, so there a
+divisor that is not negative is positive. The other rules hold for data and for vectors too.
 """
 
 import math
@@ -28,7 +28,10 @@ def _is_scalar_index(e: Expr, facts: Facts) -> bool:
 
 
 def _floor_operands(e: Expr, facts: Facts) -> tuple[Terms, Terms] | None:
-    """Dividend and positive divisor of a scalar index that rounds down, in name or in effect."""
+    """The dividend and divisor of a scalar index, if it rounds down and the divisor is positive.
+
+    A truncating division rounds down too, where its dividend is not negative.
+    """
     if not _is_scalar_index(e, facts):
         return None
     x, d = facts.terms(e.a), facts.terms(e.b)
@@ -64,7 +67,7 @@ def small_dividend(e: Expr, facts: Facts) -> Expr | None:
 def whole_multiples(e: Expr, facts: Facts) -> Expr | None:
     """d > 0 or r = 0:  (q*d + r) // d -> q + r // d,  (q*d + r) % d -> r % d"""
     if _is_scalar_index(e, facts) and facts.terms(e.b):
-        exact = facts.terms(e.a).over(facts.terms(e.b))  # which no rounding can change
+        exact = facts.terms(e.a).over(facts.terms(e.b))  # an exact quotient needs no rounding
         if exact is not None:
             return facts.build(exact if _is_quotient(e) else Terms.of(0), ir.dtype_of(e))
     if (operands := _floor_operands(e, facts)) is None:
@@ -193,7 +196,7 @@ def remainder_of_remainder(e: Expr, facts: Facts) -> Expr | None:
 
 
 def _fraction(x: Terms, d: Terms, facts: Facts) -> tuple[Terms, Terms]:
-    """One spelling for the many that x // d has, such as (x // n) // m and x // (n*m)."""
+    """A normal form of x // d, which is the same for (x // n) // m and x // (n*m)."""
     while facts.nonneg(d):
         nested = next((a for a in x.atoms() if a.kind == "div" and x.split(a)[0] == 1), None)
         if nested is None:

@@ -54,7 +54,8 @@ def half_division(e: Expr, facts: Facts) -> Expr | None:
         return _divide_shared(e.a, scalar, _reciprocal(scalar))
     if not any(map(intrinsics.divide.made, ir.subexpressions(e.b))):
         return intrinsics.divide(e.a, e.b, _reciprocal(e.b))
-    divisor = Var("divisor", e.b.ty)  # or a continued fraction would double at each level
+    # Named, or nested divisions would double in size at each level.
+    divisor = Var("divisor", e.b.ty)
     return Let(divisor, e.b, intrinsics.divide(e.a, divisor, _reciprocal(divisor)))
 
 
@@ -100,6 +101,7 @@ class _Hoister(Mutator):
         return self._viewed.get(buffer, buffer)
 
     def _fixed_divisors(self, loop: Stmt, facts: Facts) -> list[Expr]:
+        """The divisors in a loop that can be computed once, before it."""
         nodes = list(ir.expressions_under(loop.body))
         divisors = [_scalar(e.b) for e in nodes if _expands(e, facts)]
         if not divisors or facts.less_equal(loop.extent, 1):

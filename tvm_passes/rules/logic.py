@@ -87,7 +87,7 @@ def implied_operand(e: Expr, facts: Facts) -> Expr | None:
     """a implies b:  a and b -> a,  a or b -> b;  a excludes b:  a and b -> false;  and the dual"""
     if facts.same(e.a, e.b):
         return e.a
-    goes_on = type(e) is And  # the value of one operand for which the other matters
+    goes_on = type(e) is And  # the other operand matters only if this one has this value
     for one, other in ((e.a, e.b), (e.b, e.a)):
         if (known := facts.assuming(one, goes_on).decide(other)) is not None:
             return one if known == goes_on else _truth(known, e)

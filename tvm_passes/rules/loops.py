@@ -1,4 +1,4 @@
-"""Loops that run once or never, and sequences that need not be."""
+"""Removes loops that run once or never, and flattens nested sequences."""
 
 from tvm import tirx
 
@@ -7,7 +7,8 @@ from tvm_passes.analysis.facts import Facts
 from tvm_passes.ir import Stmt
 from tvm_passes.rewriting.rewrite import rule
 
-# Any other annotation may speak of the body, as pragma_auto_unroll_max_step does.
+# A loop with any other annotation must stay, since that may apply to its body, as
+# pragma_auto_unroll_max_step does.
 _ABOUT_THE_LOOP_ALONE = {"disable_unroll", "pragma_unroll"}
 
 

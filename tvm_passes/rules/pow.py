@@ -34,6 +34,7 @@ def next_power_of_two(e: Expr, facts: Facts) -> Expr | None:
 
 
 def _holds_a_power(x: Expr) -> bool:
+    """Whether `x` contains a square, such as one that this rule has written."""
     return any(type(e) is Mul and e.a.same_as(e.b) for e in ir.subexpressions(x))
 
 

@@ -66,7 +66,8 @@ def _simplest(e: Expr, facts: Facts) -> Expr:
 def _span_fits(e: Expr, base: Terms, stride: Terms, facts: Facts) -> bool:
     """Whether the type of `e` holds the distance from its first lane to its last.
 
-    It holds each lane of an index, but they may have opposite signs. Data may wrap.
+    The type holds each lane of an index, but their distance can overflow if they have opposite
+    signs. Data may wrap, so it always fits.
     """
     span = stride * (_lanes(e) - 1)
     return facts.is_data(e) or facts.fits(span, constants.element(e), base + span)
@@ -96,7 +97,7 @@ def ramp_product(e: Expr, facts: Facts) -> Expr | None:
                 e, facts.terms(a) * facts.terms(k), facts.terms(s) * facts.terms(k), facts
             ):
                 product = _vector(_scalar(Mul, a, k, facts), _scalar(Mul, s, k, facts), e)
-                # Data times 0 must stay data, or dividing it by 0 would lose its meaning.
+                # Data times 0 must stay data: divided by 0 it gives 0, where an index is undefined.
                 return product if facts.is_data(product) == facts.is_data(e) else None
     return None
 
@@ -110,7 +111,10 @@ def widened_ramp(e: Expr, facts: Facts) -> Expr | None:
 
 
 def _division(e: Expr, facts: Facts) -> tuple[Expr, Expr, Expr] | None:
-    """Base, stride and divisor, if `e` rounds down lanes that did not wrap by a positive scalar."""
+    """The base, stride and divisor, if `e` is a floor division of a ramp by a positive scalar.
+
+    No lane of the ramp may have wrapped.
+    """
     if type(e.b) is not Broadcast or (line := _line(e.a)) is None:
         return None
     (a, s), d = line, e.b.value

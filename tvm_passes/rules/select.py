@@ -103,6 +103,7 @@ def _constant_last(kind: Any, a: Expr, b: Expr, facts: Facts) -> Expr:
 
 
 def _cuda_extremum(choice: _Choice, facts: Facts) -> Expr | None:
+    """CUDA's instructions match a select only against a constant, which settles NaN and -0."""
     kind, then, otherwise, strict = choice
     dtype, ampere = constants.element(then), has_ampere_floats(facts)
     if dtype == "float64" or (dtype in constants.HALVES and not ampere):
@@ -132,6 +133,7 @@ def select_is_extremum(e: Expr, facts: Facts) -> Expr | None:
 
 
 def _same(a: Expr, b: Expr, facts: Facts) -> bool:
+    """Whether two expressions are the same computation, or constants of the same value."""
     if facts.same(a, b):
         return True
     value = constants.value_of(a, facts)
@@ -171,7 +173,8 @@ def select_is_clamp(e: Expr, facts: Facts) -> Expr | None:
         bound = _other_operand(inner, kind, x, facts)
         if bound is None or not _wins(limit, kind, bound, facts):
             continue
-        if type(e) is not Select and not _cannot_fail(bound, facts):  # it leaves its branch
+        # `bound` would run in both branches.
+        if type(e) is not Select and not _cannot_fail(bound, facts):
             continue
         if ir.is_integer(ir.dtype_of(e)):
             lo, hi = (bound, limit) if kind is Max else (limit, bound)

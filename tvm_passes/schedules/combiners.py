@@ -1,4 +1,7 @@
-"""A reduction as a state and a way to merge two states, so threads can share it in any order."""
+"""Describes a reduction as a state and a way to merge two states.
+
+Threads can then reduce their shares of a row apart, and merge the results in any order.
+"""
 
 import dataclasses
 import math
@@ -11,31 +14,33 @@ from tvm_passes import ir
 from tvm_passes.analysis.facts import Facts
 from tvm_passes.ir import Expr
 
-_NEUTRAL = {
-    prim.Add: 0,
-    prim.Mul: 1,
-}  # a start that is not neutral would count once for each thread
+# Every thread begins from the start value, so for a sum or a product it must be the neutral one.
+_NEUTRAL = {prim.Add: 0, prim.Mul: 1}
 _SQUARE = prim.Mul, prim.Sub, prim.Sub
+# For these it may be any value. Booleans are merged as the integers 0 and 1.
 _REPEATABLE = {prim.Max: prim.Max, prim.Min: prim.Min, prim.Or: prim.Max, prim.And: prim.Min}
 
 
 @dataclasses.dataclass(frozen=True)
 class Part:
-    """One value of a state. `merged` speaks of each part's `left` and `right`."""
+    """One value of a state, such as the running maximum.
+
+    `merged` is its value after a merge, written in the `left` and `right` variables of all parts.
+    """
 
     left: Var
     right: Var
     merged: Expr
     start: Expr
     element: Expr
-    """Its value in the state of a single element."""
+    """Its value in the state that stands for a single element."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Reduction:
     parts: tuple[Part, ...]
     results: tuple[tuple[Expr, Expr], ...]
-    """Each result's register and its value, in the parts' `left` and in earlier results."""
+    """Each result's register and value. A value uses the parts' `left`, and earlier results."""
 
     def merged(self, left: Sequence[Expr], right: Sequence[Expr]) -> list[Expr]:
         values = {part.left: x for part, x in zip(self.parts, left, strict=True)}
@@ -54,7 +59,7 @@ class Reduction:
 
 @dataclasses.dataclass(frozen=True)
 class Update:
-    """A store of a reduction block. In `value`, `register` stands for the value so far."""
+    """One store of a reduction block. `value` reads the result so far from `register`."""
 
     register: Expr
     start: Expr
@@ -75,7 +80,10 @@ def _number(value: float, dtype: str) -> Expr:
 
 
 def of_updates(updates: Sequence[Update], facts: Facts) -> Reduction | None:
-    """Sums, products, extrema and `any` or `all`, side by side; or an argmax or argmin."""
+    """The reduction that these stores make, or None if it is of a kind that we cannot merge.
+
+    We know any number of sums, products, extrema, `any` and `all`, or one argmax or argmin.
+    """
     registers = {update.register.source for update in updates}
     if any(type(update.start) not in (prim.IntImm, prim.FloatImm) for update in updates):
         return None
@@ -94,6 +102,7 @@ def of_updates(updates: Sequence[Update], facts: Facts) -> Reduction | None:
 
 
 def _simple(update: Update, facts: Facts) -> Reduction | None:
+    """A store of the form `register = register op element`."""
     kind, dtype = type(update.value), ir.dtype_of(update.value)
     if kind not in _REPEATABLE and _NEUTRAL.get(kind) != update.start.value:
         return None
@@ -110,7 +119,10 @@ def _simple(update: Update, facts: Facts) -> Reduction | None:
 
 
 def _extremum_with_index(updates: Sequence[Update], facts: Facts) -> Reduction | None:
-    """TOPI's form: the index so far stays if its value is better, or equal and it is preferred."""
+    """An argmax or argmin as TOPI writes it.
+
+    The index so far stays if its value is better, or if the values tie and its index is preferred.
+    """
     if len(updates) != 2 or any(type(update.value) is not prim.Select for update in updates):
         return None
     index, best = updates
@@ -160,7 +172,7 @@ def in_fewest_passes(reductions: Sequence[Reduction], column: Var, facts: Facts)
 
 
 def _summand(reduction: Reduction) -> Expr:
-    """What a lone float sum adds up, before it is widened. None for any other reduction."""
+    """What a single float sum adds up, before it is widened. None for any other reduction."""
     part, *others = reduction.parts
     if others or type(part.merged) is not prim.Add or not ir.is_float(ir.dtype_of(part.left)):
         return None
@@ -168,7 +180,7 @@ def _summand(reduction: Reduction) -> Expr:
 
 
 def _shifted_exponentials(first: Reduction, later: Reduction, facts: Facts) -> Reduction | None:
-    """m = max(x), and then the sum of exp(x - m): a partial sum is rescaled when m grows.
+    """Joins `m = max(x)` and the sum of `exp(x - m)`, by rescaling the sum whenever m grows.
 
     The maximum starts finite, so that -inf - m is never NaN.
     """

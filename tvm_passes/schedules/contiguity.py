@@ -32,20 +32,23 @@ class Lanes(enum.Enum):
 
 @dataclasses.dataclass
 class Contiguity:
-    """Answers for vectors of `lanes` along `var`. Its answers hold if its `conditions` do."""
+    """Answers questions about vectors of `lanes` consecutive values of `var`.
+
+    To answer yes it may add to `conditions`, which the host must then check.
+    """
 
     var: Var
     lanes: int
     host: Host
     facts: Facts
-    """These speak of the first lane."""
+    """In these, `var` is its value in the first lane."""
     conditions: tuple[Condition, ...] = ()
 
     def __post_init__(self) -> None:
         self.facts = self.facts.given_multiple(self.var, self.lanes)
 
     def attempt(self, question: Callable[[], bool]) -> bool:
-        """The answer. If it is no, the conditions that were taken on for it are dropped."""
+        """Ask `question`. If the answer is no, drop the conditions that were added on the way."""
         before = self.facts, self.conditions
         if not (answer := question()):
             self.facts, self.conditions = before
@@ -55,7 +58,7 @@ class Contiguity:
         return self.attempt(lambda: all(self._of(e) is Lanes.SAME for e in exprs))
 
     def is_vector(self, offset: Expr) -> bool:
-        """Whether the lanes are neighbours, and the first is a multiple of their number."""
+        """Whether `offset` rises by one in each lane, from a multiple of the number of lanes."""
         return self.attempt(lambda: self._starts_aligned(offset))
 
     def divides(self, value: Expr | Terms) -> bool:
@@ -91,7 +94,7 @@ class Contiguity:
         return Lanes.OTHER
 
     def _require(self, value: Terms) -> bool:
-        """Make `value` a multiple, through conditions on the sizes that scale its terms."""
+        """Whether conditions on sizes can make `value` a multiple of the lanes. It adds them."""
         if self.facts.is_multiple(value, self.lanes):
             return True
         for varying, size in self.host.by_varying(value).items():

@@ -1,4 +1,4 @@
-"""A kernel that computes each of its elements on its own, in the form that the schedules take."""
+"""Describes a kernel whose elements are independent, as a list of stores for one element."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -15,13 +15,13 @@ from tvm_passes.ir import Expr, Stmt
 Guards = tuple[tuple[Expr, bool], ...]
 """The conditions on the way to an access, outermost first, each with the value that it has."""
 
-MOST_BINDINGS = 8  # they are written out at each use, which may double the size each time
+MOST_BINDINGS = 8  # each is written out at its uses, which may double the size
 _VECTOR_TYPES = ("bool", "int", "uint", "float", "bfloat")
 
 
 @dataclasses.dataclass(frozen=True)
 class Access:
-    """A load, or the cell that a store writes, spelt as a load."""
+    """One access to memory. For a store too, `cell` is a load of the place that it writes."""
 
     cell: Expr
     guards: Guards
@@ -32,12 +32,12 @@ class Access:
 
     @property
     def size(self) -> int:
-        """Of one element, in bytes."""
+        """The bytes of one element."""
         return ir.bytes_of(ir.dtype_of(self.cell))
 
     @property
     def offset(self) -> Expr:
-        """In elements, from the buffer's pointer."""
+        """The distance from the buffer's pointer, in elements."""
         buffer, indices = self.buffer, ir.children(self.cell)
         is_flat = len(indices) == 1 and not buffer.strides and ir.is_zero(buffer.elem_offset)
         return indices[0] if is_flat else buffer.offset_of(indices)[0]
@@ -54,7 +54,7 @@ class Store(Access):
 
 @dataclasses.dataclass(frozen=True)
 class Elements:
-    """`for index in range(count): stores`, where the turns may run in any order."""
+    """`for index in range(count): stores`, where the iterations may run in any order."""
 
     index: Var
     count: Expr
@@ -99,7 +99,7 @@ def loads_of(stores: list[Store]) -> list[Access]:
 
 
 def replaced(e: Expr, cells: dict[int, Expr], facts: Facts) -> Expr:
-    """`e` with each part whose identity is in `cells` read from there, except in addresses."""
+    """`e` with a cell in place of each part whose identity is in `cells`. Addresses stay."""
     if (cell := cells.get(facts.identity(e))) is not None:
         return cell
     if type(e) is TensorLoad or not (old := ir.children(e)):
@@ -119,7 +119,7 @@ def register(name: str, dtype: str) -> Expr:
 
 
 def stores_in(body: Stmt) -> list[Store] | None:
-    """The stores of a body that has no loops, with its bindings written out. Else None."""
+    """The stores of a body, with its bindings written out. None if it has a loop or a call."""
     stores: list[Store] = []
     bindings: list[Stmt] = []
 
@@ -156,7 +156,7 @@ def is_spatial(block: Stmt) -> bool:
 
 
 def can_reorder(stores: list[Store], may_overlap: bool, facts: Facts) -> bool:
-    """Whether every load may run before any store, on plain scalars in global memory."""
+    """Whether the stores are scalars in global memory, and every load may run before them all."""
     roots = [e for s in stores for e in (s.value, s.cell, *(test for test, _ in s.guards))]
     nodes = list(ir.subexpressions(*roots))
     if not all(map(facts.is_pure, roots)) or not all(map(is_plain, nodes)):
@@ -174,6 +174,7 @@ def _inputs(stores: list[Store]) -> Iterator[Expr]:
 
 
 def is_plain(e: Expr) -> bool:
+    """Whether a node is a scalar that the schedules can move: no vector, Let or function call."""
     dtype = ir.dtype_of(e)
     if type(e) is tvm.ir.StringImm:
         return True

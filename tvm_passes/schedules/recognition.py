@@ -23,7 +23,7 @@ from tvm_passes.schedules.elements import Elements, Store, can_reorder, is_spati
 from tvm_passes.schedules.threads import thread_loop
 from tvm_passes.versions.launches import has_host_code
 
-# The mark's value is the threads that a block had, and its node the tuned parameters or "".
+# An attribute. Its value is the original block size, and its node the tuned parameters or "".
 ELEMENTS = "tvm_passes.elements"
 
 
@@ -67,7 +67,10 @@ class _Recogniser(Mutator):
 
 
 def _without_unused_tiles(block: Stmt) -> Stmt:
-    """A tile is declared as large as its matrix, and TVM shrinks only those that are used."""
+    """Drops the shared tiles of the schedule that we replaced.
+
+    A tile is declared as large as its matrix, and TVM shrinks only those that are used.
+    """
     used = written_by(block.body)
     buffers = [b for b in block.alloc_buffers if b.scope() != "shared" or b in used]
     return s_tir.SBlock(
@@ -77,7 +80,7 @@ def _without_unused_tiles(block: Stmt) -> Stmt:
 
 
 def _nest(s: Stmt) -> tuple[list[Stmt], Stmt]:
-    """The loops from 0 that each hold only the next, and the body of the last."""
+    """The loops at the top of `s` that start at 0 and directly nest, and the innermost body."""
     loops = []
     while type(s) is tirx.For and ir.is_zero(s.min) and s.step is None:
         loops.append(s)
@@ -86,7 +89,11 @@ def _nest(s: Stmt) -> tuple[list[Stmt], Stmt]:
 
 
 def _fused(kernel: Stmt, facts: Facts) -> Elements | None:
-    """From DLight's Fallback or DefaultGPUSchedule, which may stride over the grid in a loop."""
+    """Reads a kernel of DLight's Fallback or of DefaultGPUSchedule.
+
+    Both fuse all loops into one, and split that among blocks and threads. The second may also give
+    each thread several elements, a whole grid apart.
+    """
     loops, body = _nest(kernel)
     tags = list(map(ir.thread_tag, loops))
     strides_over_grid = tags == ["blockIdx.x", "threadIdx.x", ""]
@@ -124,11 +131,12 @@ def _fused(kernel: Stmt, facts: Facts) -> Elements | None:
         return None
     found = Elements(index, count, stores)
 
-    # Loop variables remain where TVM has split the position, as when a row fills a block.
+    # If TVM has simplified the position, as it does when a row fills a block, the block's and the
+    # thread's variables are still in use. Each then becomes a digit of the element's index.
     block, thread = loops[-2:]
     if not {loop.loop_var for loop in loops} & set(ir.expressions_under(found.body)):
         return found
-    if strides_over_grid:  # then the loop is a tile of the schedule's own
+    if strides_over_grid:  # then the schedule has tiled the loop on purpose
         return None
     threads = ir.cast(ir.dtype_of(index), thread.extent)
     digits = {
@@ -139,7 +147,7 @@ def _fused(kernel: Stmt, facts: Facts) -> Elements | None:
 
 
 def _limit(stores: list[Store], index: Var, loops: list[Stmt], facts: Facts) -> Expr | None:
-    """n, if each store is first of all under `index < n`, and the host can compute n."""
+    """n, if each store's outermost guard is `index < n`, and n is the same for all threads."""
     limits = []
     for store in stores:
         if not store.guards:
@@ -155,7 +163,7 @@ def _limit(stores: list[Store], index: Var, loops: list[Stmt], facts: Facts) -> 
 
 
 def _transposed(kernel: Stmt, facts: Facts) -> Elements | None:
-    """From DLight's Transpose: 8 x 16 threads fill a padded tile, and then write it out."""
+    """Reads a kernel of DLight's Transpose, whose 8 x 16 threads fill a tile and write it out."""
     outer, body = _nest(kernel)
     if list(map(ir.thread_tag, outer)) != ["blockIdx.y", "blockIdx.x"]:
         return None
@@ -215,7 +223,7 @@ def _covers_its_axes(realize: Stmt, loops: list[Stmt], facts: Facts) -> bool:
                 return False
             if reached != stride:
                 return False
-            spare.append(size - 1 - position)  # also without its finer loops, as a predicate has it
+            spare.append(size - 1 - position)  # a predicate may test the coarser loops alone
             reached, position = reached * extent, position - Terms({monomial: stride})
         if not facts.less_equal(size, reached):
             return False

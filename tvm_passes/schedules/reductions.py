@@ -1,7 +1,8 @@
 """Reads a function with no schedule as reductions over rows, with elementwise work around them.
 
-Every intermediate is inlined, so what is left speaks only of the arguments, a `row`, a `column` and
-the results of the reductions. A row is what one reduction combines, wherever its cells lie.
+Every intermediate buffer is inlined, so what is left uses only the arguments, a `row`, a `column`
+and the results of the reductions. A row is the set of cells that one reduction combines, wherever
+they lie in memory.
 """
 
 import dataclasses
@@ -25,7 +26,7 @@ from tvm_passes.schedules.combiners import Reduction, Update
 from tvm_passes.schedules.elements import Store, is_plain, register, stores_in
 from tvm_passes.versions.host import Host
 
-MOST_LOADS = 400  # that inlining may visit: an intermediate is written out at each use
+MOST_LOADS = 400  # visited while inlining, which repeats an intermediate at each use
 
 
 class Unsuited(Exception):
@@ -44,10 +45,10 @@ class Rows:
     for_each_row: list[Store]
     for_each_cell: list[Store]
     views: list[Stmt]
-    """They declare the flat form of each argument, which is the one that is used."""
+    """These declare a one-dimensional view of each argument. All accesses go through those."""
     host: Host
     facts: Facts
-    """At a cell."""
+    """The facts inside the loops over `row` and `column`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +69,7 @@ def _product(sizes: Sequence[Expr]) -> Expr:
 
 
 def _digits(index: Expr, axes: dict[Var, Expr]) -> dict[Var, Expr]:
-    """The value of each axis, with the last the fastest, at a position in all of them."""
+    """Splits a flat index into a value for each axis. The last axis changes fastest."""
     values = {}
     for number, (var, extent) in reversed(list(enumerate(axes.items()))):
         size = ir.cast("int64", extent)
@@ -87,7 +88,7 @@ def _widened(index: Expr, size: Expr, facts: Facts) -> Expr:
 
 
 def _block(nest: Stmt, facts: Facts) -> _Block:
-    """Plain loops around a block that fills its buffers."""
+    """Reads plain loops around a block that writes every cell of its buffers."""
     extents = {}
     while type(nest) is tirx.For:
         _need(nest.kind == tirx.ForKind.SERIAL and ir.is_zero(nest.min) and nest.step is None)
@@ -139,7 +140,7 @@ class _Reader:
         self.views: dict[Var, Var] = {}
         self.defined: dict[Var, Store] = {}
         self.results: dict[Var, Expr] = {}
-        self.whole: list[tuple[Var, list[Expr]]] = []  # loads of arguments with a cell for each
+        self.whole: list[tuple[Var, list[Expr]]] = []  # loads of arguments as large as all rows
         self._visited = 0
 
     def size(self, shape: Sequence[Expr]) -> Terms:
@@ -206,7 +207,7 @@ class _Reader:
         return found
 
     def output(self, buffer: Var) -> tuple[bool, Store]:
-        """Whether an output has a cell for each cell of the rows, and its store."""
+        """Whether an output is as large as all the rows (or has one cell a row), and its store."""
         axes = {Var("axis", "int64"): size for size in buffer.shape}
         is_whole = self.size(buffer.shape) == self.cells
         _need(is_whole or self.size(buffer.shape) == self.size([self.count]))
@@ -233,7 +234,7 @@ class _Reader:
 
 
 def read(func: tirx.PrimFunc, facts: Facts) -> Rows:
-    """Raises Unsuited."""
+    """`func` as rows. Raises Unsuited for any other kind of function."""
     root = func.body
     _need(type(root) is s_tir.SBlockRealize and not root.iter_values)
     _need(func.attrs.get("tirx.noalias") and not root.block.match_buffers)

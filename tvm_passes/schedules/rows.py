@@ -220,8 +220,8 @@ class _Planner:
         rows = self._rows
         most = self._largest_team
         least = 1 if rows.across else min(WARP, SECTOR * (1 + (lanes > 1)) // (lanes * self._size))
-        # A sum of doublings. TVM simplifies this value anew at each access to a register, and takes
-        # seconds over a chain of selects.
+        # The size is written as 1 + 1 + 2 + 4 + ..., with each addend times a test. TVM simplifies
+        # it again at each access to a register, and would take seconds over a chain of selects.
         size = ir.const(1, "int64")
         for smaller in (1 << shift for shift in range(most.bit_length() - 1)):
             overflows = rows.length > smaller * lanes * (turns if smaller >= least else 1)

@@ -21,7 +21,7 @@ class Kind(enum.Enum):
     """How an access moves its lanes."""
 
     VECTOR = enum.auto()
-    ONCE = enum.auto()  # they all read one cell
+    ONCE = enum.auto()  # all lanes read the same cell
     EACH = enum.auto()
 
 
@@ -38,7 +38,7 @@ class Slot:
 
 
 def offset_of(access: Access, facts: Facts) -> Expr:
-    """In its simplest form. In a build it has that already, for the buffers are flat by then."""
+    """The simplified offset of an access. In a build, earlier passes have simplified it."""
     offset = access.offset
     is_simple = offset.same_as(access.cell.indices[0])
     return offset if is_simple else Rewriter(divmod.FOLD).expr(offset, facts)
@@ -69,7 +69,7 @@ class Staging:
 
     @property
     def conditions(self) -> list[Condition]:
-        """On the sizes, and then on the pointers."""
+        """What the host must check for the vector accesses: the sizes, and then the pointers."""
         moved = [load for s in self.slots if s.kind is Kind.VECTOR for load in s.loads]
         sizes = {a.buffer: a.size for a in (*moved, *self.stores) if a.buffer.scope() == "global"}
         pointers = (Condition.aligned(b, size * self.lanes) for b, size in sizes.items())
@@ -86,7 +86,7 @@ class Staging:
         return max((self.count(s) * s.loads[0].size for s in self.slots), default=0)
 
     def slot_of(self, load: Access) -> int | None:
-        """The number of the slot that holds a load. None if it stays among the arithmetic."""
+        """The number of the slot that holds a load. None if it is done where its value is used."""
         return self._slot_of.get(self._key(load))
 
     def count(self, slot: Slot) -> int:
@@ -114,14 +114,14 @@ class Staging:
         return identity(load.cell), *((identity(test), truth) for test, truth in load.guards)
 
     def _stage(self, original: Access) -> None:
-        """Give a load a slot, unless only data keeps it in bounds, or the registers are full."""
+        """Give a load a slot, unless the registers are full or it is safe only if data says so."""
         if (key := self._key(original)) in self._slot_of:
             return
         load = original
         depends_on_data = any(self._facts.is_data(test) for test, _ in load.guards)
         kind = Kind.EACH if depends_on_data else self._kind(load)
         if kind is Kind.EACH and load.guards and self._is_in_bounds(load):
-            load = Access(load.cell, ())  # as in a mask: loading it regardless does no harm
+            load = Access(load.cell, ())  # it is in bounds, so it needs no guard
             kind = self._kind(load)
         elif depends_on_data:
             return
@@ -146,10 +146,11 @@ class Staging:
         return self._key(load)[: len(key)] == key
 
     def _exclude(self, a: Guards, b: Guards) -> bool:
+        """Whether two accesses never both run, because they are on opposite sides of one test."""
         return any(p != q and self._facts.same(x, y) for x, p in a for y, q in b)
 
     def _is_in_bounds(self, load: Access) -> bool:
-        """Whatever its guards say. An address that divides by a size might trap without them."""
+        """Whether a load is in bounds, and its address divides safely, even without its guards."""
         buffer, facts, indices = load.buffer, self._facts, load.cell.indices
         if buffer.strides or any(map(facts.is_data, indices)):
             return False

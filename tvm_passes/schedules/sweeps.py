@@ -21,7 +21,7 @@ MOST_KEPT = 2  # values for each element that stay in registers between passes
 @dataclasses.dataclass(frozen=True)
 class Sweep:
     before: Stmt
-    """Computes what is the same all along the row."""
+    """Code to run first, which computes the values that are the same all along the row."""
     staging: Staging
     buffers: list[Var]
 
@@ -47,7 +47,11 @@ def _sweep(
     updates: list[tuple[Expr, Expr]],
     fixed: int,
 ) -> Sweep:
-    """The values of the stores and of the first `fixed` updates may have parts to hoist."""
+    """A sweep that runs `updates` and then `stores` for each element.
+
+    Parts that are the same all along the row are computed once, before it. They are looked for in
+    the stored values, and in those of the first `fixed` updates.
+    """
     identity = rows.facts.identity
 
     def is_uniform(e: Expr) -> bool:
@@ -73,7 +77,7 @@ def _sweep(
 
 
 def sweeps(rows: Rows, states: Sequence[State], contiguity: Contiguity, held: int) -> list[Sweep]:
-    """One for each state, and one for the stores to each cell if there are any.
+    """A sweep for each reduction, and a last one if there are stores for each cell.
 
     If a thread takes all of its `held` elements at once, what a later sweep needs again stays in
     registers. So a softmax loads each value once, and computes each exponential once.

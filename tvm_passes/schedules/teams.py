@@ -1,4 +1,4 @@
-"""The threads that share a row, and how they merge their states."""
+"""A team is the threads that share a row. Each reduces its part, and they merge their states."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -33,12 +33,16 @@ class State:
         return assign([(c, p.start) for c, p in zip(self.cells, self.reduction.parts, strict=True)])
 
     def taking(self, other: Sequence[Expr]) -> list[tuple[Expr, Expr]]:
-        """The assignments that merge `other` in. Each part may need the old value of the others."""
+        """The assignments that merge the state `other` into this one.
+
+        They go through spare registers, because each part may need the old value of the others.
+        """
         merged = self.reduction.merged(self.cells, self._incoming)
         steps = (self._incoming, other), (self._merged, merged), (self.cells, self._merged)
         return [pair for cells, values in steps for pair in zip(cells, values, strict=True)]
 
     def finish(self) -> Stmt:
+        """Computes the reduction's results from the state."""
         final = {p.left: cell for p, cell in zip(self.reduction.parts, self.cells, strict=True)}
         return assign([(cell, ir.substitute(e, final)) for cell, e in self.reduction.results])
 
@@ -70,10 +74,11 @@ class Teams:
         return ir.const(self.threads, "int64") // self.size
 
     def number(self, thread: Expr) -> Expr:
-        """Of a thread's team, within the block."""
+        """Which of the block's teams a thread is in."""
         return thread % self.in_a_block if self.across else thread // self.size
 
     def member(self, thread: Expr) -> Expr:
+        """A thread's place in its team."""
         return thread // self.in_a_block if self.across else thread % self.size
 
     def merge(self, state: State, thread: Expr) -> Stmt:
@@ -85,7 +90,8 @@ class Teams:
                 "other", self.size, lambda k: board.take(team + k * self.in_a_block)
             )
             return when(self.size > 1, board.around(board.post(thread), each))
-        # Each warp posts its state. Each then merges those of its team, one to a lane.
+        # A team of several warps first merges within each warp. Each warp writes the result to
+        # shared memory. Its lanes then read one result of the team each, and it merges those.
         board, lane = _Board(state, self.threads // WARP), thread % WARP
         warps = threads.pieces(self.size, WARP)
         post = when(prim.EQ(lane, ir.const_like(0, lane)), board.post(thread // WARP))
@@ -102,7 +108,7 @@ class Teams:
 
 
 def _shuffles(state: State, count: Expr, most: int) -> Stmt:
-    """Merges the states of each `count` neighbouring lanes, up to `most`, into all of them."""
+    """Leaves each group of `count` neighbouring lanes with its merged state. `count <= most`."""
     steps, all_lanes = [], ir.const(2**32 - 1, "uint32")
     for distance in (1 << shift for shift in range(most.bit_length() - 1)):
         shuffle = tirx.op.tvm_warp_shuffle_xor
@@ -130,6 +136,9 @@ class _Board:
         return assign(self._state.taking(self._cells(place)))
 
     def around(self, posts: Stmt, takes: Stmt) -> Stmt:
-        """The last barrier is there because TVM may give the next reduction the same memory."""
+        """The writes, a barrier, and then the reads into a fresh state.
+
+        A second barrier follows, because TVM may give the next reduction the same memory.
+        """
         steps = posts, threads.barrier(), self._state.start(), takes, threads.barrier()
         return ir.seq([*map(tirx.AllocBuffer, self._buffers), *steps])

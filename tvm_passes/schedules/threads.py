@@ -44,12 +44,12 @@ def serial(name: str, count: Expr, body: Callable[[Expr], Stmt]) -> Stmt:
 
 
 def barrier() -> Stmt:
-    """TVM places none of its own under a host `if`."""
+    """A barrier for the block. TVM refuses to insert one itself under a host `if`."""
     return tirx.Evaluate(tirx.call_intrin("int32", "tirx.tvm_storage_sync", "shared"))
 
 
 def renewed(kernel: Stmt) -> Stmt:
-    """`kernel` with arrays of its own, where it was written from parts that others share."""
+    """`kernel` with a new variable for each array, so that no other kernel shares one."""
     owned = (s.buffer for s in ir.substatements(kernel) if type(s) is tirx.AllocBuffer)
     return ir.substitute(kernel, {buffer: Var(buffer.name, buffer.ty) for buffer in owned})
 

@@ -66,7 +66,7 @@ def _with_stride_one(offset: Terms) -> Iterator[Atom]:
 
 
 def _digit(atom: Atom | None, index: Atom | None, count: Terms) -> tuple[Terms, Terms] | None:
-    """(low, high), if the atom is index % high // low."""
+    """(low, high), if the atom is the digit `index % high // low` of the element's index."""
     if atom is index:
         return Terms.of(1), count
     if atom is None or atom.kind not in ("div", "mod"):
@@ -90,9 +90,10 @@ def axes_of(elements: Elements, facts: Facts) -> Axes | None:
             continue
         low, high = contiguous[0]
         gaps = [gap for _, top in digits.values() if (gap := low.over(top)) is not None]
-        if not gaps:  # no faster digit moves the load, so it is in order, or a broadcast
+        if not gaps:  # the load is in the stores' order, or it is a broadcast
             continue
-        # Packed values, such as eight in a word, leave a gap below the digit. It belongs to y.
+        # With packed values, such as eight in a word, the address ignores the digit just below this
+        # one. That digit is counted as part of y.
         width = low.divide(min((gap.constant for gap in gaps if gap.constant), default=1))[0]
         if found := _split(elements, [count.over(high), high.over(width), width], host, facts):
             return found

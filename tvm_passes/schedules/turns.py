@@ -1,4 +1,4 @@
-"""A thread's work on several elements: every load, and then the arithmetic and the stores.
+"""Writes a thread's work on several elements: all loads first, then arithmetic and stores.
 
     for turn:  a[turn] = A[position(turn) : + lanes]       one access for each turn
     for turn:
@@ -25,14 +25,14 @@ from tvm_passes.schedules.staging import Kind, Staging
 from tvm_passes.schedules.threads import unrolled
 
 REGISTER = Var("register", "int64")
-"""In an array that holds a value for each of a thread's elements, the place of the current one."""
+"""Stands for the current element's place in an array that has one for each of a thread's."""
 
 Position = Callable[[Expr], dict[Var, Expr]]
 """For a turn, the value that each variable of the stores has in the first lane."""
 
 
 def in_turns(staging: Staging, turns: int, position: Position, inside: Guards = ()) -> Stmt:
-    """The thread's code. Only the turns at which `inside` holds do anything."""
+    """The thread's code. A turn does nothing unless the guards `inside` hold."""
     work = _Work(staging, turns)
 
     def each_turn(phase: Callable[[Expr], Stmt]) -> Stmt:

@@ -70,7 +70,7 @@ def schedule_deferred(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
 
 
 def as_written(func: tirx.PrimFunc) -> tirx.PrimFunc | None:
-    """A deferred function without DLight's schedule. None for any other, or for a copy of one."""
+    """The form that a deferred function had before DLight. None for any other, or for a copy."""
     original = _originals.get(str(func.attrs.get(UNSCHEDULED)))
     if original is None or not ir.all_same(original.params, func.params):
         return None

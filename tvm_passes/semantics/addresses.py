@@ -1,7 +1,8 @@
-"""Keeps in TVM's sight what it needs of an address with data in it.
+"""Keeps addresses that hold data in a form that TVM's passes can still read.
 
-It forms a vector load only from a sum that ends in the lane, and shrinks a cache to the rows that
-are used only if it can read their indices.
+TVM makes a vector load only if the address is a sum whose last term is the lane. It shrinks a cache
+to the rows that are used only if it can read their indices. Hiding all of an address would lose
+both.
 """
 
 import functools
@@ -18,18 +19,18 @@ Addend = tuple[bool, Expr]  # whether it is added or subtracted, and its value
 
 
 def _addends(e: Expr, lanes: int, facts: Facts) -> tuple[list[Addend], list[Addend]]:
-    """Those of a sum that are data, and those that are indices."""
+    """Splits a sum into the addends that are data and those that are indices."""
     data: list[Addend] = []
     indices: list[Addend] = []
     stack = [(True, e)]
     while stack:
         added, term = stack.pop()
         if not facts.is_data(term):
-            if not ir.is_zero(term):  # `_sum` spells a negation with one
+            if not ir.is_zero(term):  # `_sum` writes -x as 0 - x, and that 0 is no addend
                 indices.append((added, term))
         elif type(term) in (prim.Add, prim.Sub):
             stack += [(added == (type(term) is prim.Add), term.b), (added, term.a)]
-        elif (value := with_lane_in_sight(term, lanes, facts)) is not None:
+        elif (value := with_lane_apart(term, lanes, facts)) is not None:
             stack.append((added, value))
         else:
             data.append((added, term))
@@ -42,15 +43,15 @@ def _sum(addends: list[Addend]) -> Expr:
     return functools.reduce(lambda x, y: (prim.Add if y[0] else prim.Sub)(x, y[1]), rest, start)
 
 
-def with_lane_in_sight(e: Expr, lanes: int, facts: Facts) -> Expr | None:
-    """Another form of `e`, in a loop of `lanes` lanes, whose data is the same in each of them."""
+def with_lane_apart(e: Expr, lanes: int, facts: Facts) -> Expr | None:
+    """`e` as data that is the same in all `lanes` lanes, plus an index. None if there is no way."""
     if lanes < 2:
         return None
     return _inlined(e, facts) if type(e) is Var else _without_lane(e, lanes, facts)
 
 
 def _inlined(e: Expr, facts: Facts) -> Expr | None:
-    """If `e` is bound to data plus an index, and may be computed again, that sum."""
+    """The value of the variable `e`, if that is data plus an index and reads no memory."""
     value: Expr = facts.value_of(e)
     if type(value) not in (prim.Add, prim.Sub) or facts.reads_memory(value):
         return None
@@ -78,14 +79,18 @@ def _without_lane(e: Expr, lanes: int, facts: Facts) -> Expr | None:
     if all(facts.is_multiple(i, lanes) for _, i in indices):
         return None
     i, g = _sum(indices), ir.const_like(lanes, e)
-    if len(indices) > 1 and not facts.fits(i, ir.dtype_of(e)):  # as part of data, it could wrap
+    # Inside the data it could wrap, but not alone.
+    if len(indices) > 1 and not facts.fits(i, ir.dtype_of(e)):
         return None
     first_lane = type(e)(_sum([*data, (True, prim.Mul(prim.FloorDiv(i, g), g))]), e.b)
     return prim.Add(first_lane, prim.FloorMod(i, g)) if type(e) is prim.FloorMod else first_lane
 
 
 def as_branch(e: Expr, facts: Facts) -> Expr | None:
-    """A Select, And or Or whose test guards a loaded address, in the form that skips the load."""
+    """Turns a Select, And or Or into a real branch, if it tests data that addresses a load.
+
+    In `Select(k < n, A[k], 0)` both arms run, so a loaded k could read out of bounds.
+    """
     kind = type(e)
     if kind not in (prim.Select, prim.And, prim.Or) or not facts.reads_memory(e):
         return None
@@ -114,9 +119,10 @@ def _sources(values: list[Expr], facts: Facts) -> list[Expr]:
 
 
 def is_affine(e: Expr, facts: Facts, scaled: bool = True) -> bool:
-    """Whether the algebra of indices is right for `e` unless `e` itself overflows.
+    """Whether TVM may simplify `e` as an index: the result is right unless `e` itself overflows.
 
-    Data may be shifted, clamped, divided by a constant and then scaled, but not scaled first.
+    Data may be offset, clamped, divided by a constant and then multiplied. It may not be multiplied
+    before a division, where the product could wrap unnoticed.
     """
     kind = type(e)
     if not facts.is_data(e):
@@ -136,10 +142,10 @@ def is_affine(e: Expr, facts: Facts, scaled: bool = True) -> bool:
 
 
 class GatherCaches(Mutator):
-    """The buffers that `compute_at` has placed at rows chosen by data, and the axes that choose.
+    """Finds the caches whose rows are chosen by data, and the block axes that choose them.
 
-    It derived those rows with TVM's simplifier, and the build must find them again, or it would
-    allocate the whole table. So those that `is_affine` stay as they are.
+    `compute_at` worked those rows out with TVM's simplifier. The build must work them out again, or
+    it would allocate the whole table. So their indices are not hidden, if `is_affine` holds.
     """
 
     def __init__(self, func: tirx.PrimFunc, facts: Facts) -> None:

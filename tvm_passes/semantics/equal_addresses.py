@@ -1,7 +1,8 @@
-"""Makes equal addresses with data in them look equal again, for the passes that compare them.
+"""Gives equal addresses the same `keep` tags again, for TVM's passes that compare addresses.
 
-TVM shrinks a buffer to the cells that are used, and puts a barrier between two accesses to shared
-memory, by how their addresses are spelt. It refuses to put a barrier under a condition.
+TVM compares addresses by their text when it shrinks a buffer to the cells that are used, and when
+it decides whether two accesses to shared memory need a barrier between them. A needless barrier can
+fail the build, because TVM refuses to put one under a condition.
 """
 
 from collections.abc import Callable, Hashable
@@ -17,7 +18,10 @@ from tvm_passes.ir import Expr, Stmt, marks
 
 
 def unify_fixed_addresses(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
-    """Only those that no store changes: a buffer would shrink to the one cell of a cursor."""
+    """Unifies the addresses into the function's own buffers, if no store can change them.
+
+    Were the address `cursor[0]` unified, its buffer would shrink to one cell although it moves.
+    """
     if marks.GATHERS not in func.attrs:
         return func
     memory, written, arguments = Memory(func), written_by(func.body), set(func.params)
@@ -29,6 +33,7 @@ def unify_fixed_addresses(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
 
 
 def unify_shared_addresses(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
+    """Unifies the addresses into shared memory, up to each store that may change them."""
     if marks.GATHERS not in func.attrs:
         return func
     return _unified(func, lambda buffer: buffer.scope().startswith("shared"), lambda _: True)

@@ -1,6 +1,6 @@
 """TIR that gives NumPy's value where C or LLVM would leave the plain operator undefined.
 
-Nothing here selects: TVM's CUDA printer has no Select for most vector types.
+Nothing here uses a Select, because TVM's CUDA printer has none for most vector types.
 """
 
 from collections.abc import Callable
@@ -35,9 +35,10 @@ def _like(model: Expr, e: Expr) -> Expr:
 
 
 def wrapping_in_llvm(kind: Any, a: Expr, b: Expr) -> Expr:
-    """From 32 bits up, TVM tells LLVM that neither signed nor unsigned arithmetic overflows.
+    """An operation that wraps, for llvm.
 
-    At twice the width that is true, and LLVM narrows the operation again without the promise.
+    From 32 bits up, TVM tells LLVM that arithmetic never overflows, even if it is unsigned. So we
+    compute at twice the width, where that is true. LLVM then narrows it to an operation that wraps.
     """
     bits = _bits(a)
     if bits < 32 or kind is prim.LShift:
@@ -75,13 +76,15 @@ def nonzero(b: Expr) -> Expr:
 def division(kind: Any, a: Expr, b: Expr, wrapping: Wrapping) -> Expr:
     """A truncating quotient or remainder that is 0 for b = 0, and wraps for b = -1.
 
-    For those two it divides by 1, which gives the right remainder, and then multiplies by b.
+    In those two cases it divides by 1, which gives the right remainder, and then multiplies the
+    quotient by b.
     """
     if not _is_signed(b):
         result = kind(a, nonzero(b))
         return result if kind is prim.Mod else prim.Mul(result, _is_nonzero(b))
     one = ir.const_like(1, b)
-    successor = _unsigned(wrapping(prim.Add, b, one))  # 0 and 1 for the two, and more for the rest
+    # 0 for b = -1, 1 for b = 0, and otherwise at least 2.
+    successor = _unsigned(wrapping(prim.Add, b, one))
     at_least_two = prim.Max(successor, ir.const_like(2, successor))
     result = kind(a, wrapping(prim.Sub, _like(b, at_least_two), one))
     if kind is prim.Mod:
@@ -115,8 +118,9 @@ def shift(kind: Any, a: Expr, count: Expr, wrapping: Wrapping) -> Expr:
 def rounded_to_bf16(x: Expr) -> Expr:
     """The float32 nearest to `x` that bfloat16 holds, with ties to even.
 
-    It uses `x` once, so that a chain of roundings stays small. Added to 1.5 * 2^68, whose last
-    place is 2^16, the bits of x are rounded to a multiple of that and land at the sum's low end.
+    It uses `x` once, so that a chain of roundings stays small. The bits of x, read as an integer,
+    are added to the float64 1.5 * 2^68, whose last place is worth 2^16. That rounds them to a
+    multiple of 2^16, which is then found in the low bits of the sum.
     """
     lanes = ir.lanes_of(ir.dtype_of(x))
 

@@ -20,7 +20,7 @@ _ARITHMETIC = {
 
 
 def make_exact(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
-    """For a kernel, just before LowerIntrin."""
+    """Replaces a kernel's float32 operations. It runs just before LowerIntrin."""
     return ir.map_nodes(func, (Call, prim.Cast, *_ARITHMETIC, *ir.COMPARISONS), _exact)
 
 
@@ -55,7 +55,7 @@ def _exact(e: Expr) -> Expr:
 
 
 def _cast(e: Expr) -> Expr:
-    """To and from narrower floats and integers, a flushed subnormal changes nothing."""
+    """Only these casts differ under fast math. For the rest, a subnormal is as good as 0."""
     match element(e.value), element(e):
         case "float32", "float64":
             return IEEE["widen"](e.value, dtype=ir.dtype_of(e))

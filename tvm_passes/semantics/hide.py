@@ -4,9 +4,9 @@ Each operand of a data operation goes behind a `keep` call with a tag of its own
 then sees one operator at a time, with no two operands alike and no constant to fold, and can
 learn nothing from a condition that it could apply elsewhere.
 
-Calls cost build time and blind TVM's other passes, so they are left out where they are needless:
-around a stored or selected value, a float load that has no twin to cancel against, the product
-that llvm fuses into a sum, and the indices added to an address.
+These calls cost build time, and stop TVM's other passes from recognising patterns. So there is none
+around a value that is only stored or selected, a float load with no other load of its buffer to
+cancel against, a product that llvm fuses into a sum, or the indices added to an address.
 """
 
 import functools
@@ -26,7 +26,7 @@ from tvm_passes.semantics import addresses
 
 _ADDRESS_TYPES = ("int32", "int64")
 _INT32_MAX = 2**31 - 1
-_SMALLER_THAN_A_SIZE = 2**24  # a bound that no expression of symbolic sizes is likely to have
+_SMALLER_THAN_A_SIZE = 2**24  # a value with a bound this small is not made of symbolic sizes
 _LOGIC = (prim.And, prim.Or, prim.Not)
 _HINTS = (ir.LIKELY, ir.INVARIANT)  # other passes look for these around a condition
 
@@ -44,7 +44,7 @@ class _Hider(Mutator):
         self._func = func
         self._caches = addresses.GatherCaches(func, facts)
         self._tags = itertools.count(1)
-        self._statement = 0  # counts them
+        self._statement = 0  # how many statements have been entered
         self._lanes = 1  # of the enclosing vectorised loop; 0 if that is not a constant
         self._speculative = False  # whether this code also runs where its value is not wanted
 
@@ -141,7 +141,10 @@ class _Hider(Mutator):
         return self._lanes != 1 or ir.lanes_of(ir.dtype_of(e)) != 1
 
     def _is_mask(self, e: Expr) -> bool:
-        """TVM's Analyzer aborts on a bound value in which it sees a comparison of vectors."""
+        """Whether `e` is a condition with a value for each lane.
+
+        TVM's Analyzer aborts on a binding in which it sees a comparison of vectors.
+        """
         return ir.dtype_of(e).startswith("bool") and self._in_vector(e)
 
     def _float_constant(self, e: Expr, facts: Facts) -> Expr:
@@ -160,7 +163,8 @@ class _Hider(Mutator):
                 self.expr(old[2 - truth], facts.assuming(old[0], truth)) for truth in (True, False)
             ]
             return ir.rebuilt(e, old, [self._condition(old[0], facts), *arms])
-        if name is not None and name.startswith("tvm_passes."):  # their lowering reads constants
+        # Our own operations need their constants bare.
+        if name is not None and name.startswith("tvm_passes."):
             return ir.rebuilt(e, old, [a if _is_constant(a) else self.expr(a, facts) for a in old])
         result = self.inside_expr(e, facts)
         return _in_bf16_steps(result) if facts.is_pure(e) else result
@@ -174,13 +178,14 @@ class _Hider(Mutator):
         return ir.rebuilt(e, old, new)
 
     def _maybe_unused(self, e: Expr, facts: Facts) -> Expr:
+        """Hides an arm of a Select, which runs even where the other arm is chosen."""
         outer, self._speculative = self._speculative, True
         result = self.expr(e, facts)
         self._speculative = outer
         return result
 
     def _condition(self, e: Expr, facts: Facts) -> Expr:
-        """Boolean algebra is sound, and the conditions on indices stay in view."""
+        """Hides the data in a condition. And, Or, Not and tests of indices stay visible to TVM."""
         if ir.op_name(e) == ir.PREFER:  # a version's guard, which tests only sizes and pointers
             return e
         if ir.op_name(e) in _HINTS:
@@ -190,7 +195,10 @@ class _Hider(Mutator):
         return e if self._tests_a_flag(e) else self._operand(e, facts)
 
     def _tests_a_flag(self, e: Expr) -> bool:
-        """What TVM learns from comparing an integer argument with a small constant stays true."""
+        """Whether `e` compares an integer argument with a small constant.
+
+        That need not be hidden: an argument never changes, so what TVM learns from it stays true.
+        """
         if type(e) not in ir.COMPARISONS or ir.dtype_of(e.a) not in _ADDRESS_TYPES:
             return False
         var, limit = (e.b, e.a) if type(e.a) is prim.IntImm else (e.a, e.b)
@@ -223,7 +231,7 @@ class _Hider(Mutator):
         return self._operand(b, facts)
 
     def _float_operation(self, e: Expr, facts: Facts, bare: set[Var]) -> Expr:
-        """`bare` collects the buffers whose loads are in view of one another."""
+        """Hides the operands. `bare` collects the buffers that have an unhidden load here."""
         new = []
         fuses = type(e) is prim.Add and not ir.dtype_of(e).startswith("bfloat16")
         for operand in (old := ir.children(e)):
@@ -238,10 +246,11 @@ class _Hider(Mutator):
         return ir.rebuilt(e, old, new)
 
     def _cannot_cancel(self, buffer: Var, bare: set[Var]) -> bool:
-        """TVM replaces a view with the buffer behind it, where its load may find a twin."""
+        """Whether no other unhidden load can be of the same cell. A view may be of any buffer."""
         return buffer not in bare and not self._memory.is_view(buffer)
 
     def _operand(self, e: Expr, facts: Facts) -> Expr:
+        """`e` as the operand of a data operation: inside a `keep` with a new tag."""
         hidden = self.expr(e, facts)
         if ir.op_name(hidden) == ir.KEEP:
             return self._keep(hidden.args[0])
@@ -266,7 +275,8 @@ class _Hider(Mutator):
         b = e.b
         if facts.is_data(b) and not _is_constant(b):
             return False
-        # A branch's condition does not count for a small one: TVM folds both arms as it unrolls.
+        # A small divisor must be positive even outside its branch, because TVM folds both arms of a
+        # branch as it unrolls a loop.
         if kind in ir.SHIFTS:
             return _is_small_count(e, facts)
         lowest, highest = facts.bounds_anywhere(b)
@@ -275,9 +285,10 @@ class _Hider(Mutator):
         return highest < 2**63 and facts.positive(b) and not facts.less_equal(b, 0)
 
     def _may_go_wrong(self, e: Expr, facts: Facts) -> bool:
-        """Whether an index division or shift that is undefined might do harm though it is unused.
+        """Whether an index division or shift could do harm where its value is not even used.
 
-        It would trap where it runs regardless, or abort the build once TVM finds its divisor is 0.
+        With a divisor of 0 it traps if it runs in both arms of a select. It also aborts the build
+        if TVM finds that the divisor is 0.
         """
         b = e.b
         if type(b) is prim.IntImm and 0 < b.value < (32 if type(e) in ir.SHIFTS else 2**63):
@@ -297,9 +308,9 @@ class _Hider(Mutator):
         return [self._address(index, facts) for index in indices]
 
     def _address(self, e: Expr, facts: Facts) -> Expr:
-        """One data term and the indices added to it stay a plain sum, so that ramps still form.
+        """Hides the data in an address. The indices added to it stay visible, for vector loads.
 
-        If that sum overflows, it is out of bounds whether it wraps or not.
+        That last sum need not wrap: if it overflows, the address is out of bounds either way.
         """
         kind = type(e)
         if not facts.is_data(e) or ir.element_of(ir.dtype_of(e)) not in _ADDRESS_TYPES:
@@ -311,7 +322,7 @@ class _Hider(Mutator):
                 return self._inside_address(e, facts)
             if (gathered := addresses.with_indices_last(e, self._lanes, facts)) is not None:
                 return self._inside_address(gathered, facts)
-        if (other := addresses.with_lane_in_sight(e, self._lanes, facts)) is not None:
+        if (other := addresses.with_lane_apart(e, self._lanes, facts)) is not None:
             return self._address(other, facts)
         return self._addend(e, facts)
 
@@ -363,6 +374,6 @@ def _is_constant(e: Expr) -> bool:
 
 
 def _in_bf16_steps(e: Expr) -> Expr:
-    """Where a target has no bfloat16, TVM computes in float32 and rounds only what it stores."""
+    """Marks a bfloat16 result to be rounded. Without native bfloat16, TVM rounds only stores."""
     dtype = ir.dtype_of(e)
     return ir.call(marks.ROUND_BF16, [e], dtype) if dtype.startswith("bfloat16") else e

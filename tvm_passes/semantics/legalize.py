@@ -1,7 +1,7 @@
 """The last pass of a build: takes the marks of `hide` away, and makes data arithmetic exact.
 
-It runs after TVM's `LowerIntrin`, so every division left truncates. Unrolled code is large, so it
-is called back only for the few kinds of node that it may change.
+It runs after TVM's `LowerIntrin`, so every division that is left truncates. Unrolled code is large,
+so TVM does the walk, and calls us only for the few kinds of node that we may change.
 """
 
 from collections.abc import Callable
@@ -75,7 +75,7 @@ class _Legalizer:
         return ir.call(_LLVM_IDENTITY, [e], ir.dtype_of(e)) if self._llvm else e
 
     def _integer(self, e: Expr, mutator: Mutate) -> Expr:
-        """One data operation, with whatever TVM has expanded it into."""
+        """Makes one integer data operation exact. TVM may have expanded it into several nodes."""
         kind = type(e)
         if kind in _WRAPPING:
             operands = (_widened_last(x) if self._llvm else x for x in (e.a, e.b))
@@ -107,7 +107,8 @@ class _Legalizer:
         a, b = mutator.mutate(e.a), mutator.mutate(e.b)
         if marks.is_kept(e.b):
             return self._once(b, lambda b: exact.division(type(e), a, b, self._wrapping))
-        # TVM's common-subexpression pass moves an index division above the test that guards it.
+        # TVM's common-subexpression pass may move an index division above the test that guards it,
+        # so a divisor of 0 must not trap.
         return type(e)(a, exact.nonzero(self._opaque(b)))
 
     def _let(self, e: Expr, mutator: Mutate) -> Expr:
@@ -126,7 +127,7 @@ class _Legalizer:
         return e if ir.lanes_of(ir.dtype_of(e)) == 1 else prim.EQ(e.a, ir.const_like(0, e))
 
     def _once(self, value: Expr, use: Callable[[Expr], Expr]) -> Expr:
-        """`use(value)`, which may repeat it."""
+        """`use(value)`, where `use` may repeat its argument but its effects must happen once."""
         if self._facts.is_pure(value):
             return use(value)
         var = Var("once", value.ty)
@@ -138,7 +139,7 @@ class _Legalizer:
         return prim.Not(prim.EQ(e.a, e.b)) if ir.is_float(ir.dtype_of(e.a)) else e
 
     def _spread(self, e: Expr, mutator: Mutate) -> Expr:
-        """TVM's CUDA printer broadcasts only a literal to four bytes, and hiding folds fewer."""
+        """TVM's CUDA printer can broadcast only a literal to four bytes, so others go via int32."""
         e = mutator.default_mutate(e)
         if ir.dtype_of(e) not in ("int8x4", "uint8x4") or type(e.value) is prim.IntImm:
             return e
@@ -150,7 +151,10 @@ class _Legalizer:
         return e if ir.lanes_of(ir.dtype_of(e)) == 1 else self._with_fresh_loads(e)
 
     def _with_fresh_loads(self, e: Expr) -> Expr:
-        """TVM's CUDA printer reuses an earlier vector operand of the same text, across stores."""
+        """Binds the operands of a vector operation that load to new variables.
+
+        TVM's CUDA printer reuses an earlier operand with the same text, even across a store.
+        """
         if self._llvm:
             return e
         return ir.with_children(e, [_named(x) if _needs_name(x) else x for x in ir.children(e)])
@@ -162,7 +166,7 @@ def _callback(visit: Callable[[Expr, Mutate], Expr]) -> Callable[[Expr, Mutate],
 
 
 def _without_bindings(e: Expr) -> Expr | None:
-    """If `e` is TVM's expansion of a floor division or remainder, another that binds nothing.
+    """If `e` is TVM's expansion of a floor division or remainder, the same value with no Let.
 
     The LLVM back end substitutes bindings into one another and simplifies the result, which takes
     minutes for a few nested divisions.
@@ -197,7 +201,7 @@ def _constant(e: Expr) -> int | None:
 
 
 def _needs_name(e: Expr) -> bool:
-    """Whether TVM would print a load, or a condition, to which it would give the wrong type."""
+    """Whether an operand needs a variable: it loads, or it is a mask that TVM would mistype."""
     dtype = ir.dtype_of(e)
     if ir.lanes_of(dtype) != 1:
         if type(e) in ir.BINARY or type(e) in (Var, prim.Cast, prim.Select, prim.Let):

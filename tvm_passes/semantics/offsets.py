@@ -1,7 +1,7 @@
-"""Computes a cell's offset in 64 bits where its buffer may have over 2^31 of them.
+"""Computes offsets in 64 bits for a buffer that may have more than 2^31 elements.
 
-TVM multiplies indices by strides in the type of the buffer's shape. On CUDA, NarrowIndices gives
-the 32 bits back for the launches at which the buffers are small.
+TVM multiplies indices by strides in the type of the buffer's shape, which may be int32. On CUDA,
+NarrowIndices goes back to 32 bits for the launches at which the buffers are small.
 """
 
 import functools
@@ -34,7 +34,7 @@ def widen_offsets(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
 
 
 def _large_span(buffer: Expr, facts: Facts) -> Terms | None:
-    """More than any offset that TVM computes in int32. None if there is none that can overflow."""
+    """A bound on a buffer's int32 offsets. None if they cannot overflow, or are not int32."""
     ty = buffer.ty
     shape, strides = list(ty.shape), list(ty.strides)
     if not shape or ir.dtype_of(shape[0]) != "int32" or ty.storage_scope != "global":
@@ -68,7 +68,7 @@ class _Widener(Mutator):
         return s
 
     def _note(self, e: Expr, facts: Facts) -> None:
-        """An int32 product in an extent or a condition fits, for indices do not overflow."""
+        """Notes the int32 products in an extent or a condition. They are indices, so they fit."""
         if type(e) is prim.Mul and ir.dtype_of(e) == "int32" and not facts.is_data(e):
             self._fitting.append(facts.terms(e))
         elif type(e) in _ARITHMETIC or type(e) in ir.COMPARISONS:
@@ -94,7 +94,7 @@ class _Widener(Mutator):
 
 
 def _all_widened(indices: Sequence[Expr], facts: Facts) -> list[Expr]:
-    """`x // n, x % n` is widened from within, so that TVM still joins the two into `x`."""
+    """The indices in int64. For `x // n, x % n` it casts x and n, so TVM still rejoins them."""
     old, new = list(indices), [_widened(index) for index in indices]
     for k, (high, low) in enumerate(itertools.pairwise(old)):
         is_split = type(high) is prim.FloorDiv and type(low) is prim.FloorMod

@@ -3,8 +3,8 @@
     if prefer(n >= 65536 and n % 8 == 0):  launch one version
     else:                                  launch the next
 
-`prefer` is the identity, but nothing is learnt from its being false. So a later version is right
-wherever an earlier one is, and a later pass may add conditions to the earlier one.
+`prefer(x)` has the value of x, but no pass learns anything from its being false. So a later version
+never relies on an earlier one having failed, and a pass may add conditions to the earlier one.
 """
 
 import dataclasses
@@ -30,7 +30,7 @@ class Version:
     launch: Stmt
     conditions: Sequence[Condition] = ()
     nonempty: Sequence[Condition] = ()
-    """Those of `conditions` that fail only if there is nothing to launch."""
+    """The conditions, among `conditions`, that fail only when there is nothing to launch."""
 
     def teach(self, facts: Facts) -> Facts:
         """The facts at the launch."""
@@ -38,9 +38,10 @@ class Version:
 
 
 def open_conditions(conditions: Iterable[Condition], facts: Facts) -> list[Condition] | None:
-    """Those that the facts and the earlier ones do not imply.
+    """The conditions that the host must check, since neither the facts nor earlier ones imply them.
 
-    None if the version is not worth building: they cannot hold, or not within the declared bounds.
+    None if the version is not worth building, because they can never hold, or never within the
+    declared bounds.
     """
     kept = _undecided(conditions, facts)
     if kept and (expected := facts.expected()) is not facts and _undecided(kept, expected) is None:
@@ -98,7 +99,7 @@ def checks_in(guard: Expr) -> list[Condition]:
 
 
 def first_version(s: Stmt, facts: Facts) -> Version | None:
-    """If `s` is from `choose`, its first version. The others are in `s.else_case`."""
+    """The first version, if `choose` wrote `s`. The other versions are in `s.else_case`."""
     if type(s) is not tirx.IfThenElse or s.else_case is None:
         return None
     named = facts.value_of(s.condition)  # two kernels may share one guard
@@ -120,7 +121,10 @@ def without_first(s: Stmt, facts: Facts) -> Stmt:
 
 
 def _without_bindings(s: Stmt) -> Stmt:
-    """Writes out the common parts that TVM has named above a launch, for a guard may need them."""
+    """Inlines the common subexpressions that TVM has bound above a launch.
+
+    A check that we add to the guard comes before those bindings, so it cannot use them.
+    """
     if type(s) is not tirx.SeqStmt:
         return s
     *bindings, last = s.seq

@@ -10,7 +10,8 @@ from tvm_passes import ir
 from tvm_passes.analysis.facts import Facts
 from tvm_passes.ir import Expr
 
-# A pointer as an integer. TVM's storage legalisers abort on that cast, so it is made after them.
+# A pointer as an integer. TVM's passes on bfloat16 and float8 storage abort on such a cast, so this
+# operation stands in for it until LowerIntrin.
 ADDRESS = "tvm_passes.address"
 
 
@@ -57,7 +58,7 @@ def _address(call: Expr) -> Expr:
 
 
 def _fenced_address(call: Expr) -> Expr:
-    """TVM tells LLVM that each argument is aligned, and LLVM would drop the check."""
+    """The address behind a fence. TVM tells LLVM that it is aligned, which would drop the check."""
     bits = tirx.reinterpret("float64", _address(call))
     fenced = tirx.call_llvm_pure_intrin("float64", "llvm.arithmetic.fence", bits)
     return tirx.reinterpret("uint64", fenced)

@@ -19,7 +19,11 @@ def _is_positive(extent: Expr) -> Expr:
 
 
 class _Extents(Mutator):
-    """Collects the extents that enclose all of a kernel's work, and tests the others in place."""
+    """Finds the thread extents that may be 0 or less.
+
+    If all of a kernel's work is inside one, the host can test it and skip the launch. Any other is
+    tested in the kernel, around its own body.
+    """
 
     def __init__(self) -> None:
         self.conditions: list[Expr] = []
@@ -54,7 +58,7 @@ def skip_if_empty(launch: Stmt, facts: Facts) -> Stmt:
 
 
 def only_if(tests: list[Expr], launch: Stmt) -> Stmt:
-    """Nested, because a later extent may divide by an earlier one."""
+    """`launch` under all the tests. They nest, because a later one may divide by an earlier."""
     return functools.reduce(
         lambda body, test: tirx.IfThenElse(test, body, None), reversed(tests), launch
     )

@@ -18,7 +18,7 @@ from tvm_passes.versions.conditions import Condition
 INT32_MAX, INT64_MAX = 2**31 - 1, 2**63 - 1
 _SAFE_FACTOR = math.isqrt(INT64_MAX)
 _CANDIDATES = 3  # how many larger requirements are tried as the one that implies another
-_MOST_SEPARATE = 8  # requirements with a check each; proofs and checks for more slow the build
+_MOST_SEPARATE = 8  # requirements that get a check of their own; more would slow the build
 
 
 class Unfit(Exception):
@@ -73,7 +73,7 @@ class Host(Computable):
             self.require(Condition.at_most(self.value(m - m.offset), INT32_MAX - m.offset))
 
     def _merged(self, magnitudes: list[Terms]) -> list[Terms]:
-        """Fewer values, with one above each of these: a + 2*b and 2*a + c give 2*a + 2*b + c."""
+        """Merges requirements into a larger one: a + 2*b and 2*a + c give 2*a + 2*b + c."""
         nonneg = functools.cache(lambda atom: self.facts.nonneg(atom.terms))
         highest: dict[Monomial, int] = {}
         apart = []
@@ -103,7 +103,7 @@ class Host(Computable):
         return self._compute(value)[0]
 
     def _compute(self, value: Terms) -> tuple[Expr, int]:
-        """An expression, and a bound on its size."""
+        """An int64 expression for `value`, and a bound on its absolute value."""
         if value not in self._values:
             if (constant := value.constant) is not None:
                 if abs(constant) > INT64_MAX:
@@ -116,7 +116,7 @@ class Host(Computable):
         return self._values[value]
 
     def _halves(self, value: Terms) -> tuple[Any, Terms, Terms]:
-        """A sum or product of two simpler values. A size such as `n + 1` stays whole."""
+        """Splits `value` into a sum or product of two simpler ones. A size `n + 1` stays whole."""
         lead = max(value.items, key=monomial_order)
         sums = (size for size in self.facts.algebra.sizes if len(size) > 1 and size != value)
         for factor in (*sums, Terms.of(value.content), lead[0].terms):
@@ -129,6 +129,8 @@ class Host(Computable):
         return prim.Add, first, value - first
 
     def _combine(self, kind: Any, a: Terms, b: Terms) -> tuple[Expr, int]:
+        """a + b or a * b, after any checks that are needed to rule out an overflow."""
+
         def bound() -> int:
             x, y = self._compute(a)[1], self._compute(b)[1]
             return x * y if kind is prim.Mul else x + y
@@ -170,8 +172,8 @@ class Host(Computable):
     def stash(self, name: str, value: Expr) -> Expr:
         """Like `bind`, but through a stack slot, which TVM's Analyzer does not see into.
 
-        It inlines a chain of bindings at a cost exponential in its length, and aborts on a sum
-        with 2^63, which is its infinity.
+        The Analyzer inlines a chain of bindings at a cost that is exponential in its length. It
+        also aborts on a sum with 2^63, which it takes for infinity.
         """
         slot = tirx.decl_buffer((1,), ir.dtype_of(value), name, scope="local")
         first = [ir.const(0, "int32")]
@@ -181,7 +183,7 @@ class Host(Computable):
         return tirx.BufferLoad(slot, first)
 
     def argument(self, value: Terms) -> Expr:
-        """An int32 variable that holds `value`, wherever that fits."""
+        """An int32 kernel argument that holds `value`. The caller must require that it fits."""
         if value not in self._arguments:
             self._arguments[value] = self.bind("size", prim.Cast("int32", self.value(value)))
         return self._arguments[value]

@@ -11,7 +11,7 @@ from tvm_passes.ir import Stmt
 from tvm_passes.rewriting.passes import Transform
 from tvm_passes.rewriting.walk import Mutator, with_parts
 
-# Attributes at the top of a kernel's body.
+# Attributes at the top of a kernel's body, which mark its 32-bit and its 64-bit version.
 NARROWED = "tvm_passes.narrowed"
 FALLBACK = "tvm_passes.fallback"
 

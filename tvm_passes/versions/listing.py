@@ -52,7 +52,7 @@ class _Lister:
         return self._launches
 
     def _words(self, checks: list[Expr]) -> list[str]:
-        """Without the checks that the others are known to imply."""
+        """The checks in words, without those that the others imply."""
         kept = list(checks)
         for check in checks:
             others = [other for other in kept if other is not check]
@@ -73,7 +73,7 @@ class _Lister:
 
 
 def versions_in(host: tirx.PrimFunc, names: Mapping[str, str]) -> list[Listed]:
-    """Of a function after SplitHostDevice. `names` may give other words for its sizes."""
+    """The versions in host code after SplitHostDevice. `names` may rename its sizes."""
     lister = _Lister(host, names)
     lister.visit(host.body, [], None)
     return lister.found

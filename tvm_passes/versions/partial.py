@@ -31,7 +31,7 @@ def _works_outside(s: Stmt, tag: str) -> bool:
 
 
 def _may_synchronise(body: Stmt) -> bool:
-    """TVM refuses to put a barrier under a condition."""
+    """Whether the body may need a barrier, which TVM refuses to put under a condition."""
     for s in ir.substatements(body):
         if type(s) is tirx.Evaluate or (type(s) is s_tir.SBlock and s.init is not None):
             return True
@@ -46,7 +46,8 @@ def _may_synchronise(body: Stmt) -> bool:
 
 class _Keeper(Mutator):
     def __init__(self) -> None:
-        self._partial: set[str] | None = None  # the tags to keep in the kernel that we are in
+        # The current kernel's thread tags with work outside their loops.
+        self._partial: set[str] | None = None
 
     def stmt(self, s: Stmt, facts: Facts) -> Stmt:
         if self._partial is None and _runs_on_the_grid(s):
@@ -67,5 +68,5 @@ class _Keeper(Mutator):
 
 
 def keep_work_beside_empty_loops(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
-    """Give such a loop at least one thread, as TVM's runtime would, and idle it where possible."""
+    """Gives such a loop at least one thread, and skips its body where it was meant to be empty."""
     return _Keeper().function(func, facts)

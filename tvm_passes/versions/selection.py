@@ -40,7 +40,7 @@ _OPERATIONS: dict[Any, Callable[..., Any]] = {
 
 
 class _Follower:
-    """Computes only what control flow needs, so only those sizes must be given."""
+    """Interprets host code. Only the sizes that its control flow depends on must be given."""
 
     def __init__(self, func: tirx.PrimFunc, sizes: Mapping[str, int]) -> None:
         buffers: list[Any] = buffer_parameters(func)

@@ -1,7 +1,7 @@
-"""Builds whose host code passes over a kernel's first versions, so that the others can be checked.
+"""Makes builds that skip a kernel's first versions, so that the later ones can be tested.
 
-No input of a size that can be tested reaches a 64-bit version. The kernels of such a build are the
-ones that users get, for only the guards change.
+An input that reaches a 64-bit version by itself is too large to test. Only the host's guards change
+in such a build, so its kernels are the ones that users get.
 """
 
 from collections.abc import Iterator

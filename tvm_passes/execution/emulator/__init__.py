@@ -2,8 +2,8 @@
 
 It checks values and alignment, and when sanitizing also undefined behaviour, shuffles and the use
 of shared memory. It flushes subnormals as fast math does. It says nothing about time, and cannot
-run inline PTX: `__CUDA_ARCH__` is not defined, so a helper with inline PTX can carry a portable
-twin behind `#else`.
+run inline PTX: `__CUDA_ARCH__` is not defined, so a helper with inline PTX can give the same
+operation in plain C++ behind `#else`.
 
 `install` changes the whole process, so `devices` calls it in a child.
 """
@@ -31,7 +31,7 @@ class Launch:
     block: tuple[int, ...]
     dynamic_shared_bytes: int
     arguments: tuple[int | float, ...] = dataclasses.field(default=(), compare=False, repr=False)
-    """The kernel's. A pointer is its address."""
+    """The kernel's arguments. A pointer is given as its address."""
 
 
 def install() -> None:

@@ -1,4 +1,4 @@
-"""Makes the float32 operators and casts in CUDA source those of `fast_math.h`.
+"""Rewrites CUDA source so that its float32 operators and casts are those of `fast_math.h`.
 
 C++ cannot overload an operator on built-in types, and a processor's own switch for subnormals would
 flush float64 too. So the text is rewritten, without knowing types: what an operator becomes leaves
@@ -40,7 +40,7 @@ def rewritten(source: str) -> str:
 
 
 def _rewritten(function: str) -> str:
-    if "__CUDA_ARCH__" in function:  # the twin of inline PTX, which fast math does not touch
+    if "__CUDA_ARCH__" in function:  # it models inline PTX, which fast math does not touch
         return function
     integers = set(_INTEGER_NAME.findall(function))
 

@@ -30,26 +30,26 @@ _ALIGNMENT = 64  # of every tensor that TVM allocates
 
 @dataclasses.dataclass(frozen=True)
 class Profile:
-    """Of one call, or of several."""
+    """What the kernels of one call cost, or those of several calls."""
 
     card: Card
     launches: Counter[str]
-    """Of every kernel, in the order of their first launches."""
+    """How often each kernel was launched, in the order of their first launches."""
     kernels: dict[str, Cost]
-    """Those that could be profiled, slowest first."""
+    """The cost of each kernel that could be profiled, slowest first."""
     problems: dict[str, str]
-    """Why each other kernel could not."""
+    """For each other kernel, why it could not be profiled."""
 
     @property
     def total(self) -> Cost:
-        """Raises NotProfiled if a kernel is missing from it."""
+        """The cost of all kernels. Raises NotProfiled if one of them could not be profiled."""
         for kernel, problem in self.problems.items():
             raise NotProfiled(f"{kernel} cannot be profiled: {problem}")
         return sum(self.kernels.values(), Cost())
 
 
 class Profiler:
-    """For a program built for CUDA, on any device. By default the card is that for sm_90.
+    """Profiles a program that was built for CUDA. By default the card is the one for sm_90.
 
     It compiles the kernels once, so keep it for further calls.
     """
@@ -67,7 +67,7 @@ class Profiler:
         self._costs: dict[Work, Cost | str] = {}
 
     def __call__(self, *args: Any, function: str | None = None) -> Profile:
-        """Takes what the program does. Only shapes matter, so `Sparse` buffers are enough."""
+        """Takes the program's arguments. Only shapes matter, so `Sparse` buffers are enough."""
         return self.of(host.calls(self.program, args, function))
 
     def of(self, calls: Iterable[host.Call]) -> Profile:

@@ -19,9 +19,9 @@ class Buffer:
 
     number: int
     size: float = math.inf
-    """In bytes. That of a function's own workspace is not known."""
+    """In bytes. It is infinite for a function's own workspace, whose size is not known."""
     integer_bytes: int = 0
-    """4 or 8 for elements that may be indices."""
+    """The size of an element if it is an integer that may be an index, and otherwise 0."""
     misalignment: int = 0
 
     @property

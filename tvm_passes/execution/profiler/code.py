@@ -20,7 +20,7 @@ class Instruction:
     flags: tuple[str, ...]
     operands: tuple[str, ...]
     registers: tuple[str, ...]
-    """Those that the operands name."""
+    """The registers that the operands name."""
 
     def __str__(self) -> str:
         return f"{'.'.join((self.name, *self.flags))} {', '.join(self.operands)}"

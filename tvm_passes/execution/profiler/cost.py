@@ -9,7 +9,7 @@ from tvm_passes.execution.profiler.memory import SECTOR
 
 @dataclasses.dataclass(frozen=True)
 class Cost:
-    """Of any number of launches. Costs add up, and `Cost()` is nothing."""
+    """The cost of any number of launches. Costs can be added, and `Cost()` is zero."""
 
     launches: int = 0
     bytes: int = 0

@@ -22,14 +22,14 @@ class Call:
 
     function: str
     args: list[Any]
-    """With a `Sparse` buffer for each tensor."""
+    """The call's arguments, with a `Sparse` buffer for each tensor."""
     launches: list[Launch]
     sizes: dict[int, int]
     """The bytes of each tensor, by its address."""
 
 
 def calls(program: Program, args: Sequence[Any], function: str | None = None) -> list[Call]:
-    """In order. Those of a Relax function are the calls that its virtual machine makes."""
+    """The calls that launch kernels, in order. A Relax function's come from its virtual machine."""
     shapes = [tensors.shape_only(arg) for arg in args]
     return Device("emulator").call(_record, program, shapes, function or program.entry)
 

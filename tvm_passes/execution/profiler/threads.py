@@ -87,7 +87,7 @@ class Threads:
         return self.zero
 
     def addend(self, operand: str, size: int = 4) -> Values:
-        """With `-` or `~` applied. A negation is the complement plus one, and keeps that carry."""
+        """An operand with its `-` or `~` applied. A negation, as `~x + 1`, keeps its carry."""
         if operand[0] == "~" or (operand[0] == "-" and operand[1] != "0"):
             inverse = ~self.raw(operand[1:], size)
             return (inverse & LOW if size == 4 else inverse) + U(operand[0] == "-")

@@ -1,4 +1,4 @@
-"""Evaluates once, on entry, what a loop or a block takes from memory.
+"""Makes a loop or a block read its bounds once, as it is entered.
 
 TVM copies a loop's minimum, a block's axes and the corner of a view into each of their uses, and C
 evaluates an extent before each iteration. Each would see a store that the body has made in between.
@@ -16,8 +16,8 @@ from tvm_passes.ir import Expr, Stmt
 from tvm_passes.rewriting.walk import Mutator, with_parts
 
 
-def pin_bounds(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
-    return _Pinner(func).function(func, facts)
+def read_bounds_once(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
+    return _Binder(func).function(func, facts)
 
 
 def _can_be_bound(e: Expr) -> bool:
@@ -38,11 +38,12 @@ def _loaded(e: Expr) -> set[Var]:
 
 
 def _bound(name: str, value: Expr, bindings: list[Stmt]) -> Var:
+    """A new variable for `value`, whose binding is added to `bindings`."""
     bindings.append(tirx.Bind(Var(name, value.ty), value))
     return bindings[-1].var
 
 
-class _Pinner(Mutator):
+class _Binder(Mutator):
     def __init__(self, func: tirx.PrimFunc) -> None:
         self._func = func
 
@@ -67,8 +68,8 @@ class _Pinner(Mutator):
         for name, bound, simplified in (("first", s.min, False), ("extent", s.extent, shifted)):
             at_risk = facts.is_data(bound) or (simplified and _divides_by_zero(bound, facts))
             computed = type(bound) is not Var and at_risk and _can_be_bound(bound)
-            pin = computed and (simplified or self._changes(bound, s.body))
-            bounds.append(_bound(name, bound, bindings) if pin else bound)
+            is_bound = computed and (simplified or self._changes(bound, s.body))
+            bounds.append(_bound(name, bound, bindings) if is_bound else bound)
         return ir.seq([*bindings, with_parts(s, bounds, [s.body])]) if bindings else s
 
     def _changes(self, bound: Expr, body: Stmt) -> bool:
@@ -78,7 +79,7 @@ class _Pinner(Mutator):
 
 
 def _counted(loop: Stmt) -> Stmt:
-    """A loop with a step as one without. TVM's own `(extent + step - 1) // step` can wrap."""
+    """Rewrites a loop with a step to count by one. TVM's `(extent + step - 1) // step` can wrap."""
     if not all(map(_can_be_bound, (loop.min, loop.extent, loop.step))):
         return loop
     bindings: list[Stmt] = []
@@ -102,6 +103,7 @@ def _overwritten(values: list[Expr], block: Stmt, facts: Facts) -> list[bool]:
 
 
 def _axes(s: Stmt, facts: Facts) -> Stmt:
+    """Binds each axis of a block that is loaded from a buffer which the block writes."""
     bindings: list[Stmt] = []
     values = list(s.iter_values)
     for k, changes in enumerate(_overwritten(values, s.block, facts)):
@@ -113,15 +115,15 @@ def _axes(s: Stmt, facts: Facts) -> Stmt:
 
 
 def _corners(s: Stmt, facts: Facts) -> Stmt:
-    """The views move to a block of their own, below the bindings."""
+    """Binds the starts of a block's views. The views move to an inner block, below those."""
     corners = list(ir.parts(s)[0])
     changing = _overwritten(corners, s, facts)
     if not any(changing) or s.init is not None:
         return s
     bindings: list[Stmt] = []
     pairs = zip(corners, changing, strict=True)
-    pinned = with_parts(s, [_bound("corner", e, bindings) if c else e for e, c in pairs], [s.body])
-    inner = s_tir.SBlock([], s.reads, s.writes, s.name_hint, s.body, None, [], pinned.match_buffers)
+    moved = with_parts(s, [_bound("corner", e, bindings) if c else e for e, c in pairs], [s.body])
+    inner = s_tir.SBlock([], s.reads, s.writes, s.name_hint, s.body, None, [], moved.match_buffers)
     body = ir.seq([*bindings, s_tir.SBlockRealize([], ir.const(1, "bool"), inner)])
     return s_tir.SBlock(
         s.iter_vars, s.reads, s.writes, s.name_hint, body, None, s.alloc_buffers, [], s.annotations
