@@ -291,12 +291,11 @@ def test_the_commands_build_one_module_both_ways(emulator):
 @pytest.mark.parametrize(
     ("function", "shapes"),
     [
-        (op.matmul, [(ROWS, 64), (64, 64)]),
         (op.matmul, [(64, 64), (64,)]),
         (lambda x: op.nn.max_pool2d(x, (2, 2), (2, 2)), [(1, 4, 8, 8)]),
         (op.exp, [(ROWS, 64)]),
     ],
-    ids=["matmul", "gemv", "pool", "elementwise"],
+    ids=["gemv", "pool", "elementwise"],
 )
 def test_other_functions_are_left_to_dlight(function, shapes):
     mod = unscheduled(model(function, *((shape, "float32") for shape in shapes)))

@@ -10,17 +10,17 @@ def has_ampere_floats(facts: Facts) -> bool:
 
     Elsewhere TVM computes bfloat16 in float32.
     """
-    return _architecture(facts) >= 80
+    return architecture(facts) >= 80
 
 
 def computes_in(dtype: str, facts: Facts) -> bool:
     """Whether TVM's CUDA build computes in this type itself, and not in a wider one."""
     if dtype.startswith("bfloat"):
         return has_ampere_floats(facts)
-    return not dtype.startswith("float8") or _architecture(facts) >= 89
+    return not dtype.startswith("float8") or architecture(facts) >= 89
 
 
-def _architecture(facts: Facts) -> int:
+def architecture(facts: Facts) -> int:
     """Such as 90 for sm_90. It is 0 for any other target."""
     if facts.target is None or facts.target_kind != "cuda":
         return 0

@@ -11,7 +11,7 @@ import functools
 import itertools
 from collections.abc import Callable
 
-from tvm import s_tir, tirx
+from tvm import tirx
 from tvm.ir import Var, prim
 from tvm.ir.transform import PassContext
 
@@ -19,15 +19,16 @@ from tvm_passes import ir
 from tvm_passes.analysis.facts import Facts
 from tvm_passes.intrinsics.copy import WIDEST
 from tvm_passes.ir import Expr, Stmt
-from tvm_passes.ir.marks import COMPACT
 from tvm_passes.rewriting import record
 from tvm_passes.schedules import combiners, threads
+from tvm_passes.schedules.blocks import with_host_code
 from tvm_passes.schedules.contiguity import Contiguity
 from tvm_passes.schedules.elements import Store
 from tvm_passes.schedules.reductions import Rows
 from tvm_passes.schedules.staging import Kind, widest_element
 from tvm_passes.schedules.sweeps import Sweep, sweeps
-from tvm_passes.schedules.teams import THREADS, WARP, State, Teams, assign, when
+from tvm_passes.schedules.teams import THREADS, WARP, State, Teams, assign
+from tvm_passes.schedules.threads import when
 from tvm_passes.versions.choice import Version, choose, is_implied, open_conditions
 from tvm_passes.versions.conditions import Condition
 
@@ -305,6 +306,4 @@ def schedule(
         versions.append(Version(found.launch, conditions))
         if not conditions:
             break
-    body = ir.seq([*rows.views, *planner.bindings, choose(versions)])
-    root = s_tir.SBlockRealize([], ir.const(1, "bool"), s_tir.SBlock([], [], [], "root", body))
-    return func.with_body(root).with_attr("tirx.is_scheduled", True).with_attr(COMPACT, True)
+    return with_host_code(func, ir.seq([*rows.views, *planner.bindings, choose(versions)]))

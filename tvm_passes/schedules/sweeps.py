@@ -12,7 +12,8 @@ from tvm_passes.schedules.contiguity import Contiguity
 from tvm_passes.schedules.elements import Store, operands, register, registers, replaced
 from tvm_passes.schedules.reductions import Rows
 from tvm_passes.schedules.staging import Staging
-from tvm_passes.schedules.teams import State, assign, when
+from tvm_passes.schedules.teams import State, assign
+from tvm_passes.schedules.threads import when
 from tvm_passes.schedules.turns import REGISTER, in_turns
 
 MOST_KEPT = 2  # values for each element that stay in registers between passes

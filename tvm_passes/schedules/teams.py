@@ -11,6 +11,7 @@ from tvm_passes.ir import Expr, Stmt
 from tvm_passes.schedules import threads
 from tvm_passes.schedules.combiners import Reduction
 from tvm_passes.schedules.elements import register
+from tvm_passes.schedules.threads import when
 
 THREADS, WARP = 256, 32
 
@@ -49,12 +50,6 @@ class State:
 
 def assign(pairs: Sequence[tuple[Expr, Expr]]) -> Stmt:
     return ir.seq(ir.store(cell.source, value, cell.indices) for cell, value in pairs)
-
-
-def when(condition: Expr, body: Stmt) -> Stmt:
-    if type(condition) is prim.IntImm:
-        return body if condition.value else ir.no_op()
-    return tirx.IfThenElse(condition, body, None)
 
 
 @dataclasses.dataclass(frozen=True)

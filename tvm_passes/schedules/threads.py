@@ -43,6 +43,12 @@ def serial(name: str, count: Expr, body: Callable[[Expr], Stmt]) -> Stmt:
     return tirx.For(var, zero, count, tirx.ForKind.SERIAL, body(var))
 
 
+def when(condition: Expr, body: Stmt) -> Stmt:
+    if type(condition) is prim.IntImm:
+        return body if condition.value else ir.no_op()
+    return tirx.IfThenElse(condition, body, None)
+
+
 def barrier() -> Stmt:
     """A barrier for the block. TVM refuses to insert one itself under a host `if`."""
     return tirx.Evaluate(tirx.call_intrin("int32", "tirx.tvm_storage_sync", "shared"))

@@ -33,7 +33,7 @@ Position = Callable[[Expr], dict[Var, Expr]]
 
 def in_turns(staging: Staging, turns: int, position: Position, inside: Guards = ()) -> Stmt:
     """The thread's code. A turn does nothing unless the guards `inside` hold."""
-    work = _Work(staging, turns)
+    work = Work(staging, turns)
 
     def each_turn(phase: Callable[[Expr], Stmt]) -> Stmt:
         def body(turn: Expr) -> Stmt:
@@ -45,7 +45,7 @@ def in_turns(staging: Staging, turns: int, position: Position, inside: Guards = 
     return ir.seq([*map(tirx.AllocBuffer, (*work.held, *work.results)), *map(each_turn, phases)])
 
 
-class _Work:
+class Work:
     """The two phases of one turn, and the registers between them."""
 
     def __init__(self, staging: Staging, turns: int) -> None:

@@ -5,9 +5,10 @@ DLight schedules the function, and an attribute names its original form, which i
 form itself cannot be the attribute, for TVM's schedules abort when they print one.
 """
 
+import functools
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 
 from tvm import tirx
@@ -15,7 +16,8 @@ from tvm import tirx
 from tvm_passes import ir
 from tvm_passes.analysis.facts import Facts
 from tvm_passes.ir.marks import UNSCHEDULED
-from tvm_passes.schedules import reductions, rows
+from tvm_passes.schedules import matmul, products, reductions, rows
+from tvm_passes.schedules.blocks import Unsuited
 from tvm_passes.versions.launches import has_host_code
 
 _originals: dict[str, tirx.PrimFunc] = {}
@@ -32,18 +34,25 @@ def deferring() -> Iterator[None]:
         _deferring.reset(token)
 
 
+def _writer(func: tirx.PrimFunc, facts: Facts) -> Callable[[], tirx.PrimFunc] | None:
+    """What schedules `func`, if one of the families takes it."""
+    with suppress(Unsuited):
+        return functools.partial(matmul.schedule, func, products.read(func, facts), facts)
+    with suppress(Unsuited):
+        return functools.partial(rows.schedule, func, reductions.read(func, facts), facts)
+    return None
+
+
 def schedule(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
     if UNSCHEDULED in func.attrs:
         return func if _deferring.get() else schedule_deferred(func, facts)
     is_taken = func.attrs.get("tirx.is_scheduled") or func.attrs.get("tirx.is_host_func")
     if is_taken or not has_host_code(func):
         return func
-    try:
-        found = reductions.read(func, facts)
-    except reductions.Unsuited:
+    if (write := _writer(func, facts)) is None:
         return func
     if not _deferring.get():
-        return rows.schedule(func, found, facts)
+        return write()
     return put_off(func)
 
 
@@ -62,11 +71,8 @@ def schedule_deferred(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
         return original.with_body(tuned.body).with_attrs({**tuned.attrs, **original.attrs})
     if facts.target is None or facts.target.kind.name != "cuda":
         return func
-    facts = Facts.at_entry(original, facts.options, facts.target)
-    try:
-        return rows.schedule(original, reductions.read(original, facts), facts)
-    except reductions.Unsuited:  # it was put off for another architecture
-        return func
+    write = _writer(original, Facts.at_entry(original, facts.options, facts.target))
+    return func if write is None else write()  # None if it was put off for another architecture
 
 
 def as_written(func: tirx.PrimFunc) -> tirx.PrimFunc | None:

@@ -57,4 +57,7 @@ def marked(launch: Stmt, mark: str) -> Stmt:
 def has_mark(root: Stmt, mark: str) -> bool:
     """Whether the first launch under `root` carries `mark`."""
     launch = next(filter(ir.is_thread_scope, ir.substatements(root)), None)
-    return launch is not None and getattr(launch.body, "attr_key", None) == mark
+    if launch is None:
+        return False
+    body = launch.body  # TVM may have put the names of common expressions before the mark
+    return getattr(body.seq[-1] if type(body) is tirx.SeqStmt else body, "attr_key", None) == mark

@@ -41,6 +41,17 @@ _REWRITES = [
         r'auto& \2 = emulator::shared<\1\3>("\2");',
     ),
 ]
+# An instruction of ptx.h, as TVM writes it: its name, its operands, and their variables.
+_ASM = re.compile(r'asm volatile\("((?:mma|ldmatrix|cp\.async)\.[\w.]+)(.*?);"(.*)\);')
+
+
+def _as_call(asm: re.Match[str]) -> str:
+    name, operands, constraints = asm.groups()
+    variables = re.findall(r"\((\w+)\)", constraints)
+    arguments = (
+        variables[int(x[1:])] if x[0] == "%" else x for x in re.findall(r"%?\d+", operands)
+    )
+    return f"emulator::ptx::{name.replace('.', '_')}({', '.join(arguments)});"
 
 
 def _gxx(output: Path, *arguments: str | Path) -> Path:
@@ -119,7 +130,7 @@ def kernels(module: CudaModule, folder: Path, sanitize: bool, run: bool) -> Path
     if run:
         if module.format != "cuda":
             raise RuntimeError(f"the emulator runs CUDA source, not {module.format}")
-        source = fast_math.rewritten(module.code.decode())
+        source = _ASM.sub(_as_call, fast_math.rewritten(module.code.decode()))
         flags = _with_shim(source, sanitize)
         for pattern, replacement in _REWRITES:
             source = re.sub(pattern, replacement, source)

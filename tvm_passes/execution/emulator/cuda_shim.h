@@ -280,4 +280,6 @@ void mma_sync(D& d, const A& a, const B& b, const D& c) {
 
 }  // namespace nvcuda::wmma
 
+#include "ptx.h"
+
 #endif

@@ -13,6 +13,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <deque>
 #include <string>
 #include <vector>
 
@@ -41,6 +42,8 @@ struct Thread {
   bool orders_memory;
   uint64_t offer;
   EmulatorAnswer answer;
+  std::deque<std::pair<int, EmulatorCopy>> copies;  // each with the number of its group
+  int groups;
 };
 
 Thread threads[kMaxThreads];
@@ -66,6 +69,11 @@ void FiberMain() {
       running = started++;
       threadIdx = threads[running].index;
       body(body_arguments);
+      if (!threads[running].copies.empty()) {
+        emulator_fault("ends without waiting for a copy");
+        threads[running].copies.clear();
+      }
+      threads[running].groups = 0;
       shared_memory::ThreadStopped();
       threads[running].state = kDone;
     } while (started < thread_count && running + 1 == started && (!waiting || started % kWarp));
@@ -192,6 +200,20 @@ void emulator_sync_warp(unsigned mask) { WaitForWarp(mask, true, 0, 0); }
 
 EmulatorAnswer emulator_shuffle(unsigned mask, uint64_t offer, unsigned source) {
   return WaitForWarp(mask, false, offer, source);
+}
+
+void emulator_start_copy(EmulatorCopy copy) {
+  threads[running].copies.emplace_back(threads[running].groups, copy);
+}
+
+void emulator_commit_copies() { ++threads[running].groups; }
+
+bool emulator_finish_copy(int pending, EmulatorCopy* copy) {
+  Thread& thread = threads[running];
+  if (thread.copies.empty() || thread.copies.front().first >= thread.groups - pending) return false;
+  *copy = thread.copies.front().second;
+  thread.copies.pop_front();
+  return true;
 }
 
 int emulator_fail(const char* message) {

@@ -44,4 +44,14 @@ struct EmulatorAnswer {
 // Waits for the lanes in `mask`, and returns what lane `source` offered.
 EMULATOR_API EmulatorAnswer emulator_shuffle(unsigned mask, uint64_t offer, unsigned source);
 
+// An asynchronous copy to shared memory. Each thread has a queue of them, in groups.
+struct EmulatorCopy {
+  unsigned target;
+  unsigned char bytes[16];
+};
+EMULATOR_API void emulator_start_copy(EmulatorCopy copy);
+EMULATOR_API void emulator_commit_copies();
+// Takes the oldest copy that is not in the latest `pending` groups. False if there is none.
+EMULATOR_API bool emulator_finish_copy(int pending, EmulatorCopy* copy);
+
 #endif

@@ -1,0 +1,165 @@
+"""Reads a function with no schedule as one matrix product, with elementwise work around it.
+
+    out[batch, row, column] = after(sum(left[batch, row, depth] * right[batch, column, depth]))
+
+Each of the four indices may stand for several axes, and an operand may be any expression. So a
+convolution is a product too, whose right operand gathers the windows of the image.
+"""
+
+import dataclasses
+
+from tvm import tirx
+from tvm.ir import Var, prim
+from tvm.s_tir.dlight.gpu.matmul import IterKind, detect_iter_traits
+
+from tvm_passes import ir
+from tvm_passes.analysis.facts import Facts
+from tvm_passes.analysis.targets import architecture
+from tvm_passes.ir import Expr, Stmt
+from tvm_passes.schedules.blocks import Block, Inliner, blocks_of, digits, need, product_of
+from tvm_passes.schedules.elements import Store
+from tvm_passes.versions.host import Host
+
+# The first architecture whose tensor cores take each type through `mma` and `ldmatrix`.
+_TENSOR_CORES_SINCE = {"float16": 75, "bfloat16": 80}
+
+
+@dataclasses.dataclass(frozen=True)
+class Axis:
+    var: Var
+    size: Expr
+
+
+@dataclasses.dataclass(frozen=True)
+class Operand:
+    value: Expr
+    outer: Axis
+    """The rows for the left operand, and the columns for the right one."""
+    along_depth: bool
+    """Whether neighbours in memory are neighbours in depth, and not on the outer axis."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Product:
+    """The columns hold the output's last axis, so neighbouring columns are neighbours in memory."""
+
+    batch: Axis
+    depth: Axis
+    left: Operand
+    right: Operand
+    total: Var
+    """Stands for the sum in `stores`."""
+    stores: list[Store]
+    views: list[Stmt]
+    host: Host
+    facts: Facts
+    """With the batch, the row and the column in range."""
+
+    @property
+    def rows(self) -> Axis:
+        return self.left.outer
+
+    @property
+    def columns(self) -> Axis:
+        return self.right.outer
+
+    @property
+    def dtype(self) -> str:
+        """Of the operands. Those of 16 bits go to the tensor cores."""
+        return ir.dtype_of(self.left.value)
+
+
+def _factors(block: Block, facts: Facts) -> list[Expr]:
+    """The two values whose product a block sums, without the casts that widen them."""
+    need(len(block.stores) == len(block.starts) == 1)
+    store, start = block.stores[0], block.starts[0].value
+    need(type(start) is prim.FloatImm and start.value == 0 and start.ty.dtype.bits <= 32)
+    need(type(store.value) is prim.Add and facts.same(store.value.a, store.cell))
+    term = _before_widening(store.value.b)
+    need(type(term) is prim.Mul and store.buffer not in {x.source for x in ir.loads(term)})
+    narrow = [_before_widening(term.a), _before_widening(term.b)]
+    if _suits_tensor_cores(narrow, facts):
+        return narrow
+    need(ir.dtype_of(term) == "float32")
+    return [term.a, term.b]
+
+
+def _before_widening(e: Expr) -> Expr:
+    widens = type(e) is prim.Cast and ir.dtype_of(e) == "float32"
+    return e.value if widens and ir.dtype_of(e.value) in _TENSOR_CORES_SINCE else e
+
+
+def _suits_tensor_cores(factors: list[Expr], facts: Facts) -> bool:
+    first, second = map(ir.dtype_of, factors)
+    since = _TENSOR_CORES_SINCE.get(first)
+    return first == second and since is not None and architecture(facts) >= since
+
+
+def _axes_by_kind(block: Block) -> dict[IterKind, dict[Var, Expr]]:
+    """The spatial axes: those that both operands use (S), and those of only one (I and J)."""
+    need(traits := detect_iter_traits(block.source))
+    kinds = {x.var: trait.kind for x, trait in zip(block.source.iter_vars, traits[-1], strict=True)}
+    wanted = IterKind.kIter_S, IterKind.kIter_I, IterKind.kIter_J
+    return {k: {x: n for x, n in block.spatial.items() if kinds[x] is k} for k in wanted}
+
+
+def _fastest(e: Expr, inliner: Inliner) -> set[Var]:
+    """The axes in the last varying index of a value's first load of an argument."""
+    for load in reversed(ir.loads(e)):
+        if (store := inliner.defined.get(load.source)) is not None:
+            axes = zip(store.cell.indices, ir.children(load), strict=True)
+            where = {v: ir.cast(ir.dtype_of(v), i) for v, i in axes if type(v) is Var}
+            if found := _fastest(ir.substitute(store.value, where), inliner):
+                return found
+        elif varying := [index for index in ir.children(load) if ir.variables(index)]:
+            return set(ir.variables(varying[-1]))
+    return set()
+
+
+def _output(buffer: Var, summed: Expr, inliner: Inliner, facts: Facts) -> Store:
+    """The store to the cell of `buffer` that lies where the cell `summed` lies in its own."""
+    shapes = [list(map(facts.terms, x.shape)) for x in (buffer, summed.source)]
+    need(facts.terms(product_of(buffer.shape)) == facts.terms(product_of(summed.source.shape)))
+    axes = {Var("axis", "int64"): size for size in buffer.shape}
+    reshaped = digits(inliner.position, axes)
+    indices = ir.children(summed) if shapes[0] == shapes[1] else [reshaped[x] for x in axes]
+    value = inliner.inlined(tirx.BufferLoad(buffer, indices), facts)
+    return Store(inliner.cell(buffer, indices, facts), (), value)
+
+
+def read(func: tirx.PrimFunc, facts: Facts) -> Product:
+    """Raises Unsuited."""
+    blocks = blocks_of(func, facts)
+    block, *other_sums = (block for block in blocks if block.reduced)
+    need(not other_sums)
+    factors = _factors(block, facts)
+    shared, first, second = _axes_by_kind(block).values()
+    need(first and second)
+    last = next(axis for axis in reversed(block.spatial) if axis not in shared)
+    groups = shared, *((second, first) if last in first else (first, second)), block.reduced
+    names = "batch", "row", "column", "depth"
+    batch, rows, columns, depth = axes = [
+        Axis(Var(name, "int64"), product_of(group.values()))
+        for name, group in zip(names, groups, strict=True)
+    ]
+    where: dict[Var, Expr] = {}
+    for axis, group in zip(axes, groups, strict=True):
+        where |= digits(axis.var, group)
+    at_cell = facts
+    for axis in (batch, rows, columns):
+        at_cell = at_cell.in_loop(axis.var, 0, axis.size)
+    at_term = at_cell.in_loop(depth.var, 0, depth.size)
+
+    summed = ir.substitute(block.stores[0].cell, where)
+    inliner = Inliner(func, blocks, Inliner.offset(summed.source, ir.children(summed), at_cell))
+    operands = []
+    for outer, own, foreign in ((rows, groups[1], groups[2]), (columns, groups[2], groups[1])):
+        usable = [x for x in factors if foreign.keys().isdisjoint(ir.variables(x))]
+        need(len(usable) == 1)
+        value = inliner.inlined(ir.substitute(usable[0], where), at_term)
+        operands.append(Operand(value, outer, own.keys().isdisjoint(_fastest(usable[0], inliner))))
+    total = inliner.results[summed.source] = Var("total", ir.dtype_of(summed))
+    stores = [_output(buffer, summed, inliner, at_cell) for buffer in inliner.outputs]
+    need(stores)
+    left, right = operands
+    return Product(batch, depth, left, right, total, stores, inliner.views, Host(facts), at_cell)
