@@ -86,7 +86,7 @@ class Nature:
     number that is equal for expressions of the same structure, whatever `keep` calls they hold.
     """
 
-    def __init__(self, index_variables: set[int], sizes: Sequence[Expr] = ()) -> None:
+    def __init__(self, index_variables: set[int], sizes: Sequence[Expr]) -> None:
         self._sizes, self._index = sizes, index_variables
         self._entry = Definitions()
         self._numbers: dict[Hashable, int] = {}

@@ -16,7 +16,6 @@ import tvm
 import tvm_ffi
 from tvm.s_tir import Schedule, ScheduleError
 from tvm.s_tir import meta_schedule as ms
-from tvm.s_tir.meta_schedule import _ffi_api
 from tvm.target import Target
 
 from tvm_passes.autotune import families, shapes, space, targets
@@ -25,6 +24,7 @@ from tvm_passes.autotune.schedules import UNTUNED, TraceJSON, as_json, replay
 from tvm_passes.autotune.shapes import Point
 from tvm_passes.autotune.store import Trial
 from tvm_passes.autotune.tasks import Task
+from tvm_passes.compat import private
 from tvm_passes.options import Options
 from tvm_passes.schedules.parameters import as_text
 
@@ -147,14 +147,11 @@ def _replayed(func: Any, trace: TraceJSON) -> Any:
 
 
 def _context(mod: tvm.IRModule, target: Target, generator: ms.SpaceGenerator) -> ms.TuneContext:
-    """A TuneContext, made without its `__init__`, which always loads every tensor intrinsic."""
     strategy = ms.search_strategy.EvolutionarySearch(
         population_size=_POPULATION, init_min_unmeasured=BATCH, genetic_num_iters=2
     )
     threads, seed = min(cores(), 8), -1
-    context = _ffi_api.TuneContext(mod, target, generator, strategy, "main", threads, seed, _silent)
-    _ffi_api.TuneContextInitialize(context)
-    return context
+    return private.tune_context(mod, target, generator, strategy, "main", threads, seed, _silent)
 
 
 def _silent(*_: Any) -> None:

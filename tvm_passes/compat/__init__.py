@@ -1,1 +1,6 @@
-"""Each reach into TVM's internals, and a file for each of its faults that we work around."""
+"""All that depends on how one version of TVM works inside, and not on its public interface.
+
+Some files use what TVM keeps private: `splice`, `relax_hooks` and `relax_steps` change its
+pipelines, `cuda_module` and `cubin_export` read and write its stored modules, and `private` calls
+its private functions. Most of the others each work around one of its faults.
+"""

@@ -13,6 +13,7 @@ from tvm.ir.transform import PassContext
 from tvm.runtime import Executable
 from tvm.target import Target
 
+from tvm_passes.compat import private
 from tvm_passes.execution.modules import is_model, lower
 from tvm_passes.options import Options, activated
 from tvm_passes.pipeline.context import BASELINE, NAME, pass_context
@@ -63,7 +64,7 @@ def build(
 
 def cuda_source(executable: Executable) -> str:
     """The source of a build's kernels, or "" if it has none."""
-    modules = executable.mod._collect_from_import_tree(lambda module: module.kind == "cuda")
+    modules = private.modules_of_kind(executable.mod, "cuda")
     return "\n".join(module.inspect_source("cuda") for module in modules)
 
 

@@ -14,6 +14,8 @@ import tvm
 import tvm_ffi
 from tvm.runtime import Device, Tensor
 
+from tvm_passes.compat import private
+
 _ALIGNMENT = 64  # what TVM's host code asks of a buffer
 _FENCE = 1 << 24
 _PADDING = 0xA5
@@ -127,7 +129,7 @@ def fenced(shape: Sequence[int], dtype: str, device: Device, skipped: int = 0) -
 
 def _view(tensor: Tensor, start: int, count: int) -> Tensor:
     offset = start * np.dtype(str(tensor.dtype)).itemsize
-    return tensor._create_view((count,), relative_byte_offset=offset)
+    return private.flat_view(tensor, count, offset)
 
 
 def zeros(shape: Sequence[int], dtype: str, device: Device) -> Tensor:

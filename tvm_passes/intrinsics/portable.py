@@ -12,8 +12,6 @@ from tvm.ir import Var
 from tvm.tirx import GE, GT, LE, LT, Add, And, BitwiseAnd, Cast, Mul, Select
 
 from tvm_passes import ir
-from tvm_passes.analysis.definitions import Definitions
-from tvm_passes.analysis.nature import READS, Nature
 from tvm_passes.ir import Expr
 
 _MOST_NESTED = 3
@@ -44,7 +42,8 @@ def let(value: Expr, body: Callable[[Expr], Expr]) -> Expr:
     """
     names = (ir.op_name(e) or "" for e in ir.subexpressions(value))
     nested = sum(name.startswith("tvm_passes.") and name != ir.KEEP for name in names)
-    if nested <= _MOST_NESTED and not Nature(set()).flags(value, Definitions()) & READS:
+    reads_memory = ir.loads(value) or any(map(ir.uses_state, ir.subexpressions(value)))
+    if nested <= _MOST_NESTED and not reads_memory:
         return body(value)
     var = Var("x", value.ty)
     return tirx.Let(var, value, body(var))

@@ -146,6 +146,14 @@ def op_name(e: Expr) -> str | None:
     return op.name if type(e) is Call and type(op := e.op) is tvm.ir.Op else None
 
 
+def uses_state(e: Expr) -> bool:
+    """Whether `e` itself is a call that may read or write memory."""
+    if type(e) is not Call:
+        return False
+    effect = e.op.get_attr("TCallEffectKind") if op_name(e) else None
+    return effect is None or int(effect) > tirx.CallEffectKind.Pure.value
+
+
 def is_choice(e: Expr) -> bool:
     """Whether the operands of `e` are a condition and the two values that it chooses between."""
     return type(e) is prim.Select or op_name(e) == IF_THEN_ELSE

@@ -127,7 +127,7 @@ class _Hoister(Mutator):
                 return not self._memory.may_change(self._owner(e.source), written)
             if type(e) in ir.DIVISIONS and ir.is_integer(ir.dtype_of(e)):
                 return facts.positive(e.b)
-            return type(e) is not Call or not _reads_state(e)
+            return not ir.uses_state(e)
 
         fixed: list[Expr] = []
         for b in divisors:
@@ -136,11 +136,6 @@ class _Hoister(Mutator):
             if not ir.uses(b, defined) and all(map(movable, ir.subexpressions(b))):
                 fixed.append(b)
         return fixed
-
-
-def _reads_state(call: Expr) -> bool:
-    effect = call.op.get_attr("TCallEffectKind") if ir.op_name(call) else None
-    return effect is None or int(effect) > tirx.CallEffectKind.Pure.value
 
 
 def _in_bounds(load: Expr, facts: Facts) -> bool:
