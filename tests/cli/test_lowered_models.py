@@ -26,7 +26,13 @@ def lowered(write):
     return lowered
 
 
-@pytest.mark.parametrize("how", ["with DLight", "unscheduled", "with ours"])
+@pytest.mark.parametrize(
+    "how",
+    [
+        "with DLight",
+        *(pytest.param(how, marks=pytest.mark.slow) for how in ("unscheduled", "with ours")),
+    ],
+)
 def test_report(cli, lowered, how):
     run = cli("report", lowered(how), "--shape", "rows=5", "--json")
     assert (run.status, run.err) == (0, "")

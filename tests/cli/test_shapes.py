@@ -37,7 +37,9 @@ def test_a_whole_shape_gives_the_sizes(flag, sizes):
     ("flag", "message"),
     [
         ("batch=8", "the sizes are s77 (axis 0 of x0), s27 (axis 1 of x0), past (axis 1 of x1)"),
-        ("batch=8", "as in x0=64x64"),
+        ("batch=8", "names of its Dims. An input's whole shape works too, as in x0=64x64"),
+        ("past=-1", "'past' is a size, which cannot be -1"),
+        ("x0=8x200,x1=8x190x4", "'past' is a size, which cannot be -10"),
         ("x00=8x200", "unknown input 'x00' (did you mean 'x0'?)"),
         ("x0=8", "x0=8 does not fit x0[s77, s27]"),
         ("x2=-2", "x2=-2 does not fit"),

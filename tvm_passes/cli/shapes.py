@@ -70,14 +70,19 @@ def resolve(
                 raise ValueError(label)
             axes += [(label, extent, int(n)) for extent, n in zip(extents, whole, strict=True)]
     _solve(axes, sizes)
+    for size in (n for _, extents in shapes for n in extents if isinstance(n, tvm.ir.Var)):
+        if sizes.get(size.name, 0) < 0:
+            raise ValueError(f"'{size.name}' is a size, which cannot be {sizes[size.name]}")
     return sizes
 
 
 def _example(shapes: list[tuple[str, list[Any]]]) -> str:
     for name, extents in shapes:
-        if ir.variables(*extents):
+        if sizes := ir.variables(*extents):
             whole = (str(inputs.DEFAULT_SIZE) if ir.variables(n) else text_of(n) for n in extents)
-            return f". An input's whole shape works too, as in {name}={'x'.join(whole)}"
+            from_torch = re.fullmatch(r"s\d+", sizes[0].name)
+            why = ". PyTorch did not save the names of its Dims" if from_torch else ""
+            return f"{why}. An input's whole shape works too, as in {name}={'x'.join(whole)}"
     return ""
 
 

@@ -130,9 +130,6 @@ def complete(
             lowest, highest = ir.range_of(dtype)
             if not isinstance(known[name], int) or not lowest <= known[name] <= highest:
                 raise ValueError(f"'{name}' is an {dtype}, which cannot be {known[name]}")
-    for extent in _extents(func):
-        if isinstance(extent, tvm.ir.Var) and known[extent.name] < 0:
-            raise ValueError(f"'{extent.name}' is a size, which cannot be {known[extent.name]}")
     bounds = declared.ranges(func)
     for factor in (*(2**power for power in range(12)), 1):  # if no factor helps, none is applied
         sizes = known | {n: size * factor for n, size in zip(names, itertools.cycle(defaults))}
