@@ -1,6 +1,6 @@
 import pytest
 
-pytest_plugins = ["tests.devices"]
+pytest_plugins = ["tests.devices", "tests.nvrtc"]
 
 # A GPU host with no network may lack these, and the GPU tests of the kernels need none of them.
 _MAY_BE_MISSING = ("z3", "tornado", "xgboost")
