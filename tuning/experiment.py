@@ -1,4 +1,4 @@
-"""Compare four builds of each workload: stock, passes, stock tuned and passes tuned.
+"""Show what the passes add to stock, and what tuning adds to their defaults, at each sample.
 
     python tuning/experiment.py --config configs/tune_llvm.toml --work-dir results/llvm
     python tuning/experiment.py --config configs/tune_llvm.toml --untuned --leave-one-out
@@ -15,7 +15,8 @@ from pathlib import Path
 from tvm_passes import Options, autotune
 from tvm_passes.autotune import Build
 
-Scores = dict[str, dict[str, list[float]]]
+Scores = dict[tuple[str, str], dict[str, list[float]]]
+"""For each workload and sample, each build's time in each round."""
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -25,9 +26,12 @@ def parse_arguments() -> argparse.Namespace:
     how.add_argument("--work-dir", type=Path, help="tune, and keep the records here")
     how.add_argument("--untuned", action="store_true", help="compare only stock and passes")
     parser.add_argument("--trials", type=int, help="for each pipeline, shared by the workloads")
+    parser.add_argument("--passes-only", action="store_true", help="do not tune stock as well")
     parser.add_argument("--rounds", type=int, default=7, help="measurements of each build")
     parser.add_argument("--leave-one-out", action="store_true", help="switch off each pass in turn")
-    parser.add_argument("--estimate", action="store_true", help="count instructions; time nothing")
+    parser.add_argument(
+        "--estimate", action="store_true", help="estimate CUDA's times, with no GPU"
+    )
     return parser.parse_args()
 
 
@@ -44,30 +48,33 @@ def without_each_pass(build: Build) -> dict[str, Build]:
 
 def measure(config: autotune.Config, arguments: argparse.Namespace) -> Scores:
     mod = config.load()
-    common = {name: getattr(config, name) for name in ("shapes", "functions", "runner", "timeout")}
+    common = {name: getattr(config, name) for name in ("functions", "runner", "timeout")}
     builds = {"stock": Build(stock=True), "passes": Build(options=config.options)}
     if arguments.work_dir:
         if config.trials is None:
             raise ValueError("give --trials, or set 'trials' in the config")
-        for label, build in list(builds.items()):
-            folder = arguments.work_dir / label
+        for label in ["passes"] if arguments.passes_only else list(builds):
+            folder, build = arguments.work_dir / label, builds[label]
             builds[f"{label} tuned"] = dataclasses.replace(build, work_dir=folder)
-            how = {"stock": build.stock, "options": build.options}
+            how = {"stock": build.stock, "options": build.options, "shapes": config.shapes}
             autotune.tune(mod, config.target, folder, config.trials, **how, **common)
     if arguments.leave_one_out:
         builds |= without_each_pass(builds.get("passes tuned", builds["passes"]))
-    return autotune.compare(mod, config.target, builds, rounds=arguments.rounds, **common)
+    scores: Scores = {}
+    for number, sample in enumerate(config.shapes or [autotune.Sample({})], 1):
+        how = {"shapes": [sample], "rounds": arguments.rounds}
+        found = autotune.compare(mod, config.target, builds, **how, **common)
+        scores |= {(name, str(number)): times for name, times in found.items()}
+    return dict(sorted(scores.items(), key=lambda item: item[0][0]))
 
 
 def figure(rounds: list[float], estimate: bool) -> str:
     """The median, and half of the range between the quartiles as a share of it."""
     middle = statistics.median(rounds)
-    if estimate:
-        return f"{middle:,.0f}"
-    if len(rounds) == 1:
-        return f"{middle * 1e6:,.1f}"
+    if estimate or len(rounds) == 1:
+        return f"{middle * 1e6:,.2f}"
     low, _, high = statistics.quantiles(rounds, method="inclusive")
-    return f"{middle * 1e6:,.1f} ±{(high - low) / 2 / middle:.0%}"
+    return f"{middle * 1e6:,.2f} ±{(high - low) / 2 / middle:.0%}"
 
 
 def ratio(scores: dict[str, list[float]], above: str, below: str) -> str:
@@ -79,26 +86,30 @@ def ratio(scores: dict[str, list[float]], above: str, below: str) -> str:
 def print_table(caption: str, header: list[str], rows: list[list[str]]) -> None:
     print(f"{caption}\n")
     for row in [header, ["---"] + ["---:"] * (len(header) - 1), *rows]:
-        print(f"| {' | '.join(row)} |")
+        print("|", " | ".join(cell.replace("|", "\\|") for cell in row), "|")
     print()
 
 
-def show(scores: Scores, estimate: bool) -> None:
-    labels = list(next(iter(scores.values())))
+def show(scores: Scores, config: autotune.Config) -> None:
+    labels, estimate = list(next(iter(scores.values()))), config.runner == "estimate"
     columns = [label for label in labels if not label.startswith("without")]
-    unit = "Estimate: static instructions, not times." if estimate else "Times in µs."
+    pairs = [("stock", "passes"), *[("passes", "passes tuned")] * ("passes tuned" in columns)]
     rows = [
-        [name, *(figure(row[label], estimate) for label in columns), ratio(row, "stock", "passes")]
-        for name, row in scores.items()
+        [*key, *(figure(row[c], estimate) for c in columns), *(ratio(row, *p) for p in pairs)]
+        for key, row in scores.items()
     ]
-    print_table(unit, ["workload", *columns, "stock / passes"], rows)
+    header = ["workload", "sample", *columns, *(" / ".join(pair) for pair in pairs)]
+    print_table("Estimated µs, not measured." if estimate else "Times in µs.", header, rows)
     if left_out := labels[len(columns) :]:
-        what = "Estimate: static instructions" if estimate else "Time"
+        what = "Estimated time" if estimate else "Time"
         rows = [
             [label, *(ratio(row, label, columns[-1]) for row in scores.values())]
             for label in left_out
         ]
-        print_table(f"{what} against '{columns[-1]}'.", ["build", *scores], rows)
+        header = ["build", *(" ".join(key) for key in scores)]
+        print_table(f"{what} against '{columns[-1]}'.", header, rows)
+    for number, sample in enumerate(config.shapes, 1):
+        print(f"Sample {number}:", ", ".join(f"{name}={n}" for name, n in sample.sizes.items()))
 
 
 def main() -> None:
@@ -109,7 +120,7 @@ def main() -> None:
             config = dataclasses.replace(config, trials=arguments.trials)
         if arguments.estimate:
             config = dataclasses.replace(config, runner="estimate")
-        show(measure(config, arguments), config.runner == "estimate")
+        show(measure(config, arguments), config)
     except (ValueError, OSError, autotune.TuningError) as error:
         sys.exit(f"experiment: {error}")
 

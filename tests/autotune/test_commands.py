@@ -60,7 +60,7 @@ def test_the_smoke_run_survives_ctrl_c_and_kill(tmp_path):
     done = cli(*arguments, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert record_file(work).read_bytes().startswith(kept[: kept.rindex(b"\n")])
-    assert list(map(len, scores(work))) == [1] * 16
+    assert list(map(len, scores(work))) == [2] * 16
     assert "16/16" in done.stderr
     assert re.search(r"\| transpose .*x \|", done.stdout)
     assert (work / "tuning.png").exists()
@@ -72,7 +72,7 @@ def experiment(tmp_path, target, *flags):
         file = "{ROOT}/tuning/workloads.py"
         functions = ["transpose"]
         target = "{target}"
-        shapes = [{{ sizes = {{ batch = 1, seq = 40 }} }}]
+        shapes = [{{ sizes = {{ batch = 1, seq = 1 }} }}, {{ sizes = {{ batch = 4, seq = 256 }} }}]
     """)
     command = [sys.executable, ROOT / "tuning" / "experiment.py", "--config", config, *flags]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=900)
@@ -84,8 +84,9 @@ def experiment(tmp_path, target, *flags):
 def test_the_experiment_times_four_builds_and_leaves_out_each_pass(tmp_path):
     flags = ["--work-dir", "work", "--trials", "3", "--rounds", "2", "--leave-one-out"]
     printed = experiment(tmp_path, "llvm", *flags)
-    assert "| workload | stock | passes | stock tuned | passes tuned |" in printed
-    assert re.search(r"\| transpose (\| [\d,.]+ ±\d+% ){4}\|", printed)
+    assert "| workload | sample | stock | passes | stock tuned | passes tuned |" in printed
+    assert "| passes / passes tuned |" in printed
+    assert len(re.findall(r"\| transpose \| [12] (\| [\d,.]+ ±\d+% ){4}\|", printed)) == 2
     assert re.search(r"\| without fold_div_mod \| [\d.]+x \|", printed)
 
 
@@ -93,5 +94,6 @@ def test_the_experiment_times_four_builds_and_leaves_out_each_pass(tmp_path):
 def test_the_experiment_labels_an_estimate(tmp_path):
     printed = experiment(tmp_path, "nvidia/nvidia-h100", "--untuned", "--estimate")
     assert printed.startswith("Estimate")
-    stock, passes = map(int, re.search(r"\| transpose \| (\d+) \| (\d+) \|", printed).groups())
+    row = re.search(r"\| transpose \| 2 \| ([\d.]+) \| ([\d.]+) \|", printed)
+    stock, passes = map(float, row.groups())
     assert passes < stock
