@@ -190,7 +190,13 @@ def test_a_server_times_on_a_gpu_that_its_command_has_initialised(
     class OnlyOurTimer(rpc.Remote):
         by_tvms_timer = refuse
 
-    monkeypatch.setattr(rpc, "Remote", OnlyOurTimer)
+    start = runners.RpcRunner.start
+
+    def start_with_our_timer(runner, scratch):
+        runner._site = OnlyOurTimer(is_cuda=True)
+        start(runner, scratch)
+
+    monkeypatch.setattr(runners.RpcRunner, "start", start_with_our_timer)
     try:
         wait_until(lambda: rpc.count_servers(fleet.tracker) == 1)
         builds, shapes = {"ours": autotune.Build()}, [{"n": 5, "m": 7}]
