@@ -6,12 +6,15 @@ import numpy as np
 import pytest
 from tvm import te, topi
 
-from tests.autotune.helpers import matrix, naming, numpy_softmax, scale, softmax, transpose
+from tests.autotune.helpers import matmul, matrix, naming, numpy_softmax, scale, softmax, transpose
 from tvm_passes import Options
-from tvm_passes.autotune import families, schedules, tasks
+from tvm_passes.autotune import families, schedules, space, tasks
+from tvm_passes.autotune.schedules import UNTUNED
 from tvm_passes.execution import inputs
+from tvm_passes.execution.build import OURS, STOCK
 from tvm_passes.schedules.pointwise import Pointwise
 from tvm_passes.schedules.rows import RowPlan
+from tvm_passes.schedules.tilings import Tiling
 from tvm_passes.schedules.transpose import Transpose
 
 
@@ -69,6 +72,35 @@ def test_parameters_that_are_no_candidate_still_apply(cuda):
     assert launched_blocks(cuda, "scale", odd)[3] == [96]
 
 
+def assert_multiplies(program, func, rows):
+    """Returns the blocks of the launch."""
+    a, b, out = inputs.generate(func, {"n": rows})
+    result = program(a, b, out)
+    np.testing.assert_allclose(result.args[2], a.astype(np.float64) @ b, atol=0.03)
+    return result.launches[0].grid[0]
+
+
+def test_a_symbolic_product_gets_tensor_cores_with_a_tile_for_each_range(cuda):
+    func = tasks.canonical(matmul("n", 64, 96, "float16"))
+    family = families.candidates(func, cuda.target, Options())
+    few, many = (next(t for t in family if (t.rows, t.columns) == (n, 32)) for n in (16, 256))
+    traces = {(1,): naming(few), (4096,): naming(many)}
+    program = cuda.build(schedules.by_size(func, traces, cuda.target, OURS))
+    assert "mma.sync" in program.source
+    assert [assert_multiplies(program, func, rows) for rows in (64, 65)] == [4 * 3, 1 * 3]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("built_by", [OURS, STOCK])
+def test_a_sketch_of_format_1_can_share_a_product_with_the_default(cuda, built_by):
+    func = tasks.canonical(matmul("n", 64, 96))
+    sketch = schedules.as_json(space.sketches(func, cuda.target)[0].trace)
+    tuned = schedules.by_size(func, {(1,): sketch, (16,): UNTUNED}, cuda.target, OURS)
+    program = cuda.build(tuned, built_by)
+    for rows in (3, 20, 150):
+        assert_multiplies(program, func, rows)
+
+
 def test_parameters_of_a_later_release_are_refused_by_name(emulator):
     with pytest.raises(ValueError, match=r"no schedule 'Future size=1'; upgrade"):
         families.scheduled(scale(), "Future size=1", emulator.target, "tvm_passes")
@@ -80,6 +112,7 @@ def test_parameters_of_a_later_release_are_refused_by_name(emulator):
         (scale(8, 8), "vectorize_kernels", {Pointwise}),
         (transpose(), "vectorize_kernels", {Pointwise, Transpose}),
         (softmax(), "schedule_kernels", {RowPlan}),
+        (matmul("n", 64, "m"), "schedule_kernels", {Tiling}),
     ],
 )
 def test_a_function_gets_the_families_that_are_switched_on(emulator, func, switch, kinds):

@@ -9,6 +9,7 @@ import tvm_ffi
 from tvm import te, tirx
 from tvm.s_tir import meta_schedule as ms
 
+import tvm_passes
 from tests.autotune import faults
 from tests.autotune.helpers import (
     H100,
@@ -19,13 +20,14 @@ from tests.autotune.helpers import (
     model,
     record_file,
     scores,
+    store_best,
     transpose,
 )
 from tvm_passes import Options, autotune
 from tvm_passes.autotune import Sample, cost_model, runners, tasks
 from tvm_passes.autotune.jobs import Recipe
 from tvm_passes.autotune.schedules import UNTUNED
-from tvm_passes.execution import modules, toolchain
+from tvm_passes.execution import inputs, modules, toolchain
 from tvm_passes.execution.pool import TrialFailed
 from tvm_passes.execution.profiler import Profiler
 from tvm_passes.execution.tensors import Sparse
@@ -52,7 +54,7 @@ def test_a_symbolic_function_is_right_at_every_shape(first_run):
 def test_the_default_is_the_first_trial_and_no_sample_gets_a_slower_schedule(first_run):
     directory, report = first_run
     (result,) = report.results
-    assert json.loads(record_file(directory).read_text().splitlines()[0])[1][0] == UNTUNED
+    assert tried(directory)[0] == UNTUNED
     means = [0.25 * small + 0.75 * large for small, large in scores(directory)]
     assert list(result.scores) == pytest.approx(means)
     assert len(result.scores) == 5
@@ -174,6 +176,28 @@ def test_every_candidate_is_built_by_the_chosen_pipeline(
     assert seen == [nan_equals_itself] * 2
 
 
+def test_scalar_parameters_and_twin_functions(tmp_path, llvm):
+    def make(rows):
+        x, factor, shift = matrix(rows, 8), te.var("factor", "float32"), te.var("shift", "int32")
+        y = te.compute(x.shape, lambda i, j: x[i, j] * factor + shift.astype("float32"), "y")
+        return te.create_prim_func([x, factor, shift, y])
+
+    mod = tvm.IRModule({"one": make("n"), "two": make("n")})
+    shapes = [{"n": 2, "shift": 1}, {"n": 512, "shift": 9}]
+    assert None not in autotune.tune(mod, "llvm", tmp_path, 2, shapes=shapes).results[0].scores
+    store_best(tmp_path, mod, "llvm", shapes, {"one": [UNTUNED, tried(tmp_path)[1]]})
+    applied = autotune.apply(mod, "llvm", tmp_path)
+    assert applied.tuned == ("one", "two")
+    program = llvm.build(modules.tir_functions(applied.mod, llvm.target))
+    for name, rows in [("one", 3), ("two", 100)]:
+        x = np.ones((rows, 8), np.float32)
+        np.testing.assert_array_equal(program(x, 2.0, -5, x, function=name).args[3], -3 * x)
+
+
+def tried(directory):
+    return [json.loads(line)[1][0] for line in record_file(directory).read_text().splitlines()]
+
+
 def test_a_relax_model_with_a_symbolic_batch(tmp_path, llvm):
     report = autotune.tune(model(), "llvm", tmp_path, 4, shapes=[{"batch": 32}])
     assert [(r.name, len(r.scores)) for r in report.results] == [("softmax", 2), ("transpose", 2)]
@@ -225,6 +249,19 @@ def test_builds_are_compared_on_a_gpu(gpu):
     found = autotune.compare(model(), gpu.target, builds, shapes=[{"batch": 3}], rounds=2)
     rounds = [scores[build] for scores in found.values() for build in builds]
     assert rounds and all(len(seconds) == 2 and min(seconds) > 0 for seconds in rounds)
+
+
+def test_a_symbolic_product_on_a_gpu(tmp_path, gpu):
+    func, shapes = matmul("n", 1024, 1024, "float16"), [{"n": 8}, {"n": 2048}]
+    (result,) = autotune.tune(func, gpu.target, tmp_path, 8, shapes=shapes).results
+    assert None not in result.scores
+    assert all(0 < sample.tuned <= sample.untuned < 1e-3 for sample in result.samples)
+    with tvm_passes.pass_context(work_dir=tmp_path):
+        program = gpu.build(func)
+    for rows in (1, 128, 129, 3001):
+        a, b, out = inputs.generate(func, {"n": rows})
+        expected = a.astype(np.float32) @ b.astype(np.float32)
+        np.testing.assert_allclose(program(a, b, out).args[2], expected, rtol=2e-3, atol=0.01)
 
 
 def test_on_a_gpu(tmp_path, gpu):

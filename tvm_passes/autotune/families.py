@@ -21,8 +21,13 @@ from tvm_passes.ir import limits
 from tvm_passes.ir.marks import TUNED
 from tvm_passes.options import Options, active_options
 from tvm_passes.pipeline.schedule_passes import VectorizeKernels
-from tvm_passes.schedules import parameters, reductions, rows, vectorize
+from tvm_passes.schedules import matmul, parameters, products, reductions, rows, tilings, vectorize
+from tvm_passes.schedules.blocks import Unsuited
 from tvm_passes.schedules.parameters import Parameters
+
+
+def _product(func: tirx.PrimFunc, facts: Facts, tiling: tilings.Tiling) -> tirx.PrimFunc:
+    return matmul.schedule(func, products.read(func, facts), facts, tiling)
 
 
 def _rows(func: tirx.PrimFunc, facts: Facts, plan: rows.RowPlan) -> tirx.PrimFunc:
@@ -31,6 +36,7 @@ def _rows(func: tirx.PrimFunc, facts: Facts, plan: rows.RowPlan) -> tirx.PrimFun
 
 # The families that write a whole function, by the class of their parameters.
 _WRITERS: dict[type, Callable[[tirx.PrimFunc, Facts, Parameters], tirx.PrimFunc]] = {
+    tilings.Tiling: _product,
     rows.RowPlan: _rows,
 }
 
@@ -50,7 +56,9 @@ def candidates(func: tirx.PrimFunc, target: Target, options: Options) -> list[Pa
 
 
 def _for_reductions(func: tirx.PrimFunc, facts: Facts) -> list[Parameters]:
-    with suppress(reductions.Unsuited):
+    with suppress(Unsuited):
+        return tilings.candidates(products.read(func, facts))
+    with suppress(Unsuited):
         return rows.candidates(reductions.read(func, facts), facts)
     return []
 
@@ -76,8 +84,9 @@ def scheduled(func: tirx.PrimFunc, text: str, target: Target, pipeline: str) -> 
         raise ValueError(f"this tvm-passes has no schedule '{text}'; upgrade tvm-passes")
     options = active_options() or Options()
     if write := _WRITERS.get(type(chosen)):
-        with limits.room_to_recurse():
+        with suppress(Unsuited), limits.room_to_recurse():
             return write(func, Facts.at_entry(func, options, target), chosen)
+        raise ValueError(f"the schedule '{text}' no longer suits its function; tune it again")
     func = marked(modules.scheduled(func, target), text)
     if pipeline != STOCK:  # the build writes the kernels, after the rules have simplified them
         return func
