@@ -13,12 +13,12 @@ def warm_workers():
 
     @functools.cache
     def shared(device):
-        pools.append(pool := Pool(device))
+        pools.append(pool := Pool(device.use_this_process))
         pool.close = lambda: None
         return pool
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(runners, "Pool", shared)
+        patch.setattr(runners, "Pool", lambda setup: shared(setup.__self__))
         yield
     for pool in pools:
         Pool.close(pool)

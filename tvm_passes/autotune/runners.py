@@ -54,7 +54,7 @@ class Runner:
         self.target, self.timeout = target, timeout
         self._site = jobs.Site()
         self._device = Device(self._cuda_device() if targets.is_cuda(target) else "llvm")
-        self._pool = Pool(self._device)
+        self._pool = Pool(self._device.use_this_process)
         self._scratch: Path | None = None
         self._points: dict[Task, list[Point]] = {}
         self._choosing_points = threading.Lock()

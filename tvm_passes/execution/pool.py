@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
-from tvm_passes.execution.devices import Device
 from tvm_passes.execution.toolchain import ToolMissing
 from tvm_passes.execution.worker import Crash, Worker
 
@@ -24,10 +23,10 @@ class TimedOut(TrialFailed):
 
 
 class Pool:
-    """Workers for any number of threads. Each starts when first needed, and is a `device`."""
+    """Workers for any number of threads. Each starts when first needed, and runs `setup`."""
 
-    def __init__(self, device: Device) -> None:
-        self._setup = device.use_this_process
+    def __init__(self, setup: Callable[[], object]) -> None:
+        self._setup = setup
         self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
         self._workers: list[Worker] = []
         self._closed = threading.Event()
