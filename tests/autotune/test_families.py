@@ -19,8 +19,8 @@ from tvm_passes.schedules.transpose import Transpose
 
 
 def widening_add():
-    x, bias = matrix(dtype="int8"), te.placeholder((1,), "float32")
-    return te.create_prim_func([x, bias, te.compute(x.shape, lambda i, j: x[i, j] + bias[0], "y")])
+    x, bias = matrix(dtype="int8"), te.placeholder((), "float32")
+    return te.create_prim_func([x, bias, te.compute(x.shape, lambda i, j: x[i, j] + bias[()], "y")])
 
 
 def half_transpose():
@@ -110,6 +110,7 @@ def test_parameters_of_a_later_release_are_refused_by_name(emulator):
     ("func", "switch", "kinds"),
     [
         (scale(8, 8), "vectorize_kernels", {Pointwise}),
+        (widening_add(), "vectorize_kernels", {Pointwise}),
         (transpose(), "vectorize_kernels", {Pointwise, Transpose}),
         (softmax(), "schedule_kernels", {RowPlan}),
         (matmul("n", 64, "m"), "schedule_kernels", {Tiling}),

@@ -40,7 +40,7 @@ class Slot:
 def offset_of(access: Access, facts: Facts) -> Expr:
     """The simplified offset of an access. In a build, earlier passes have simplified it."""
     offset = access.offset
-    is_simple = offset.same_as(access.cell.indices[0])
+    is_simple = any(map(offset.same_as, access.cell.indices))
     return offset if is_simple else Rewriter(divmod.FOLD).expr(offset, facts)
 
 
