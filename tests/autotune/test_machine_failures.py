@@ -39,7 +39,12 @@ def builds_a_candidate(job, args):
     ("error", "when", "message"),
     [
         (FULL_DISK, builds_a_candidate, "No space left on device"),
-        (MemoryError(), lambda job, _: job is not jobs.build, "MemoryError"),
+        pytest.param(
+            MemoryError(),
+            lambda job, _: job is not jobs.build,
+            "MemoryError",
+            marks=pytest.mark.slow,
+        ),
         (RuntimeError("exit status 1"), lambda *_: True, "the untuned build now fails too"),
     ],
     ids=["disk", "memory", "unnamed"],

@@ -38,6 +38,7 @@ def test_a_resize_stays_short_and_right(cuda):
     np.testing.assert_allclose(*results, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_many_requirements_share_one_check(emulator):
     count = 12
     with build.snapshots() as seen:

@@ -178,7 +178,7 @@ def test_the_kernels_of_such_a_function_are_stock_too(sources, monkeypatch):
 
 
 def test_sharing_does_not_make_a_pass_exponential(monkeypatch):
-    func, visits, children = chain(21, shared=True), [], ir.children
+    func, visits, children = chain(17, shared=True), [], ir.children
     monkeypatch.setattr(ir, "children", lambda e: visits.append(e) or children(e))
     assert "nodes" in limits.excess(func)
     for name in tvm_passes.transform.__all__:

@@ -166,7 +166,10 @@ def test_virtual_threads_keep_their_own_divisors(cuda):
     assert cuda.run(main, a, s).args[0].tolist() == [[0.5] * 4, [0.25] * 4]
 
 
-@pytest.mark.parametrize(("dtype", "lanes"), [("float16", 1), ("float16", 8), ("bfloat16", 2)])
+@pytest.mark.parametrize(
+    ("dtype", "lanes"),
+    [pytest.param("float16", 1, marks=pytest.mark.slow), ("float16", 8), ("bfloat16", 2)],
+)
 def test_a_sigmoid_is_shorter_with_the_same_bits(cuda, dtype, lanes):
     x = np.arange(2**16, dtype="uint16").view(scalars.numpy_type(dtype))
     func = elementwise(cuda, [x], [x], lambda x: [x * tirx.sigmoid(x)], lanes)

@@ -54,7 +54,8 @@ def test_the_host_chooses_by_sizes_and_pointers(cuda):
 @pytest.mark.parametrize(
     ("source", "result"),
     [
-        *((t, t) for t in ("int8", "float16", "bfloat16", "float32", "float64")),
+        *((t, t) for t in ("int8", "float16", "float64")),
+        *(pytest.param(t, t, marks=slow) for t in ("bfloat16", "float32")),
         *(pytest.param(t, t, marks=slow) for t in ("uint8", "int16", "int32", "int64", "bool")),
         ("float32", "int8"),
         ("int8", "float16"),

@@ -74,8 +74,15 @@ def test_operands_in_both_orders(cuda):
     assert_tiled(program)
 
 
-@pytest.mark.parametrize("schedule", ["fallback", "transpose"])
-@pytest.mark.parametrize("packed_axis", [0, 1])
+@pytest.mark.parametrize(
+    ("schedule", "packed_axis"),
+    [
+        ("fallback", 0),
+        ("transpose", 1),
+        pytest.param("fallback", 1, marks=pytest.mark.slow),
+        pytest.param("transpose", 0, marks=pytest.mark.slow),
+    ],
+)
 def test_dequantising(cuda, schedule, packed_axis):
     def along(size, other):
         return (size, other) if packed_axis == 0 else (other, size)

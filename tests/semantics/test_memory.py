@@ -121,7 +121,9 @@ def gather_rows(cuda, address):
     "address",
     [
         lambda rows, i: rows[i // 128] * 128 + i % 128,
-        lambda rows, i: (rows[i // 128] % 4 + rows[0]) * 128 + i % 128,
+        pytest.param(
+            lambda rows, i: (rows[i // 128] % 4 + rows[0]) * 128 + i % 128, marks=pytest.mark.slow
+        ),
         lambda rows, i: rows[i // 128] * 128 + i % 128 + rows[0] * 4,
     ],
 )
