@@ -21,7 +21,7 @@ _TORCH_LOOPS = ("_translate_fx_graph", "run")
 
 
 def failed_operator(error: BaseException) -> str | None:
-    """Of an importer's error, such as "Reshape (node '/mask/Reshape')". None outside any node."""
+    """The operator behind an importer's error, such as "Reshape (node '/a')", if there is one."""
     found = None
     for frame, _ in traceback.walk_tb(error.__traceback__):
         function, node = frame.f_code.co_name, frame.f_locals.get("node")

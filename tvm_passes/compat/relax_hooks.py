@@ -13,7 +13,10 @@ from tvm_passes.options import active_options
 
 @functools.cache
 def run_before(make: Callable[[], Pass], anchor: str) -> None:
-    """From now on. Relax's pipelines all look `anchor` up in `relax.transform` as they run."""
+    """Installs a hook that runs `make()` before the pass `anchor`.
+
+    Relax's pipelines all look `anchor` up in `relax.transform` as they run.
+    """
     from tvm.relax import transform
 
     stock = getattr(transform, anchor)
@@ -29,7 +32,7 @@ def run_before(make: Callable[[], Pass], anchor: str) -> None:
 
 @functools.cache
 def run_after_legalizing(make: Callable[[], Pass]) -> None:
-    """From now on, after each `LegalizeOps`."""
+    """Installs a hook that runs `make()` after each `LegalizeOps`."""
     from tvm.relax import transform
 
     stock = transform.LegalizeOps
@@ -45,7 +48,7 @@ def run_after_legalizing(make: Callable[[], Pass]) -> None:
 
 @functools.cache
 def run_before_dlight(make: Callable[[], Pass]) -> None:
-    """From now on, in Relax's default pipeline for CUDA, and in no other."""
+    """Installs a hook that runs `make()` before DLight, only in Relax's default CUDA pipeline."""
     from tvm.relax.backend.cuda import pipeline
 
     stock = pipeline.legalize_passes

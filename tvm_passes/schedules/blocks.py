@@ -21,7 +21,7 @@ MOST_LOADS = 400  # visited while inlining, which repeats an intermediate at eac
 
 
 class Unsuited(Exception):
-    """The function is of another kind."""
+    """The function does not have the form that a family of schedules takes."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,7 +117,7 @@ def blocks_of(func: tirx.PrimFunc, facts: Facts) -> list[Block]:
 
 
 def with_host_code(func: tirx.PrimFunc, body: Stmt) -> tirx.PrimFunc:
-    """`func`, scheduled: `body` launches its kernels."""
+    """`func` marked as scheduled, with the host code `body`, which launches its kernels."""
     root = s_tir.SBlockRealize([], ir.const(1, "bool"), s_tir.SBlock([], [], [], "root", body))
     return func.with_body(root).with_attr("tirx.is_scheduled", True).with_attr(COMPACT, True)
 

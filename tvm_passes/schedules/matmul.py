@@ -36,7 +36,7 @@ WIDE, STRIPE = 32, 8
 
 
 def _tiles(product: Product, tiling: Tiling) -> tuple[Expr, Expr]:
-    """How many there are down and across."""
+    """How many tiles the output has, down and across."""
     rows, columns = product.rows.size, product.columns.size
     return threads.pieces(rows, tiling.rows), threads.pieces(columns, tiling.columns)
 
@@ -184,7 +184,7 @@ class _Plan:
 def _plans(
     product: Product, loaders: dict[Vectors, list[Loader]], tuned: Tiling | None
 ) -> list[_Plan]:
-    """In order of preference. The last needs no condition."""
+    """The versions to build, in order of preference. The last needs no condition."""
     kind = defaults(product)
 
     def large(vectors: Vectors) -> Tiling:
@@ -205,7 +205,8 @@ def _plans(
     ]
     if tuned is not None:
         plans = [_Plan("tuned_tiles", tuned, x, []) for x in (Vectors.ALL, Vectors.CERTAIN)]
-    # The last serves misaligned pointers and 64-bit indices. Constant sizes seldom need either.
+    # The last version serves misaligned pointers and 64-bit indices, which constant sizes seldom
+    # need.
     is_constant = product.facts.terms(_blocks(product, small)).constant is not None
     last = small if is_constant else large(Vectors.NONE)
     return [*plans, _Plan("scalar_loads", last, Vectors.NONE, [])]

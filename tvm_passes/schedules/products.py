@@ -53,7 +53,7 @@ class Product:
     views: list[Stmt]
     host: Host
     facts: Facts
-    """With the batch, the row and the column in range."""
+    """The facts in which the batch, the row and the column are in range."""
 
     @property
     def rows(self) -> Axis:
@@ -65,7 +65,7 @@ class Product:
 
     @property
     def dtype(self) -> str:
-        """Of the operands. Those of 16 bits go to the tensor cores."""
+        """The type of the operands. Those of 16 bits go to the tensor cores."""
         return ir.dtype_of(self.left.value)
 
 
@@ -117,7 +117,7 @@ def _fastest(e: Expr, inliner: Inliner) -> set[Var]:
 
 
 def _output(buffer: Var, summed: Expr, inliner: Inliner, facts: Facts) -> Store:
-    """The store to the cell of `buffer` that lies where the cell `summed` lies in its own."""
+    """The store to the output `buffer`, at the same position as the sum's cell `summed`."""
     shapes = [list(map(facts.terms, x.shape)) for x in (buffer, summed.source)]
     need(facts.terms(product_of(buffer.shape)) == facts.terms(product_of(summed.source.shape)))
     axes = {Var("axis", "int64"): size for size in buffer.shape}
@@ -128,7 +128,7 @@ def _output(buffer: Var, summed: Expr, inliner: Inliner, facts: Facts) -> Store:
 
 
 def read(func: tirx.PrimFunc, facts: Facts) -> Product:
-    """Raises Unsuited."""
+    """`func` as a product. Raises Unsuited for any other kind of function."""
     blocks = blocks_of(func, facts)
     block, *other_sums = (block for block in blocks if block.reduced)
     need(not other_sums)

@@ -117,7 +117,8 @@ def fitted(tiling: Tiling, product: Product) -> Tiling:
     while size and depth > max(kind.least, 8) and size <= depth // 2:
         depth //= 2
     slices, own_rows, own_columns = tiling.slices, tiling.own_rows, tiling.own_columns
-    if tiling.rows < tiling.columns < tiling.depth:  # few rows: what depth loses, columns gain
+    # With few rows, a shorter step leaves room for more columns.
+    if tiling.rows < tiling.columns < tiling.depth:
         wider = _side(min(128, columns * tiling.depth // depth), columns, product.columns, facts)
         slices, columns = max(1, slices * columns // wider), wider
     # Smaller tiles keep their number of workers where they can.

@@ -48,7 +48,7 @@ class Span:
         return self.first + ir.cast("int64", place)
 
     def tests(self, place: Expr, facts: Facts) -> list[Expr]:
-        """That `place` is on the axis. Nothing, if whole tiles always cover the axis exactly."""
+        """The tests that `place` is in bounds. There are none if whole tiles cover the axis."""
         is_exact = facts.is_multiple(self.axis.size, self.within or self.length)
         return [] if is_exact else [self.at(place) < self.axis.size]
 
@@ -61,7 +61,7 @@ def _staging(
     make: Callable[[Contiguity], Staging], along: Axis, size: int, vectors: Vectors,
     product: Product, facts: Facts,
 ) -> Staging:  # fmt: skip
-    """With vectors of elements of `size` bytes if they are allowed and of use, or else without."""
+    """A staging with vectors of `size`-byte elements if they are allowed and help, or scalars."""
     contiguity = Contiguity(along.var, WIDEST // size, product.host, facts)
     if vectors is not Vectors.NONE and contiguity.divides(along.size):
         found = make(contiguity)
@@ -159,8 +159,9 @@ class Loader:
 class Writer:
     """Takes a band of sums from shared memory, and runs the product's stores on them.
 
-    On that way the sums change hands, so that neighbouring threads write neighbouring vectors. The
-    work after the product is also written only once, and not once for each register.
+    Going through shared memory moves the sums between threads, so that neighbouring threads write
+    neighbouring vectors. The code after the product is also generated only once, and not once for
+    each register.
     """
 
     def __init__(self, product: Product, vectors: Vectors, slices: int) -> None:
@@ -186,7 +187,7 @@ class Writer:
     def write(
         self, rows: Span, columns: Span, thread: Expr, count: int, cells: Callable[[Expr], Cells]
     ) -> Stmt:
-        """For one of `count` threads. `cells` gives the sums of each slice."""
+        """The stores of one of `count` threads. `cells` gives the sums of each slice."""
         lanes, facts = self.lanes, self._facts
         in_a_row = columns.length // lanes
         total = rows.length * in_a_row

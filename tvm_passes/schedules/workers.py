@@ -35,7 +35,7 @@ class Layout:
     size: int
     along_depth: bool
     offset: Callable[[Expr, Expr], Expr]
-    """Of the element at (outer, depth)."""
+    """The offset of the element at (outer, depth)."""
 
 
 def _each(name: str, count: int, body: Callable[[Expr], Stmt]) -> Stmt:
@@ -80,7 +80,7 @@ class Workers(abc.ABC):
 
     @abc.abstractmethod
     def layout(self, operand: Operand, side: int) -> Layout:
-        """For a tile that has `side` elements on the outer axis."""
+        """The layout of a tile that has `side` elements on the outer axis."""
 
     @abc.abstractmethod
     def multiply(self, left: Cells, right: Cells) -> Stmt:
@@ -173,7 +173,7 @@ class Warps(Workers):
             return ptx.load_matrices(words, line, transposed=not operand.along_depth)
 
         def add(i: Expr, j: Expr) -> Stmt:
-            """Sums of 16 x 8, so `j` counts half fragments."""
+            """Adds to one 16 x 8 piece of the sums, so `j` counts half fragments."""
             sums = _cells(self.sums, (i * 2 * self.column_groups + j) * 4, 4)
             x, y = _cells(a, i * 4, 4), _cells(b, j * 2, 2)
             is_turing = architecture(product.facts) < 80  # its instruction is half as deep
