@@ -74,6 +74,31 @@ def test_a_function_with_no_schedule_is_built_from_a_directory(tmp_path, emulato
     np.testing.assert_allclose(result.args[1], numpy_softmax(x), rtol=1e-5)
 
 
+def test_versions_survive_a_file_and_show_in_a_trace(tmp_path, emulator):
+    traces = {"main": [naming(Pointwise(64, 1, 1)), naming(Pointwise(512, 2, 1))]}
+    store_best(tmp_path, transpose("n", 8), emulator.target, [{"n": 1}, {"n": 100}], traces)
+    applied = autotune.apply(transpose("n", 8), emulator.target, tmp_path)
+    with tvm_passes.trace() as traced:
+        program = emulator.build(tvm.ir.load_json(tvm.ir.save_json(applied.mod)))
+    for rows, block in [(10, 64), (11, 512)]:
+        (launch,) = program.launches(Sparse((rows, 8), "float32"), Sparse((8, rows), "float32"))
+        assert (launch.block[0], [launch.kernel]) == (block, traced.kernels("main", n=rows))
+
+
+def test_declared_bounds_hold_for_a_tuned_function(tmp_path, emulator):
+    traces = {"main": [naming(Pointwise(64, 1, 1)), naming(Pointwise(512, 2, 1))]}
+    store_best(tmp_path, transpose("n", 8), emulator.target, [{"n": 1}, {"n": 100}], traces)
+    func = transpose("rows", 8).with_attr("tir_var_upper_bound", {"rows": 20})
+    with tvm_passes.pass_context(
+        work_dir=tmp_path, options=tvm_passes.Options(enforce_bounds=True)
+    ):
+        program = compiled(emulator, func)
+    x = np.random.default_rng(0).random((21, 8), np.float32)
+    np.testing.assert_array_equal(program(x[:20], np.zeros((8, 20), x.dtype)).args[1], x[:20].T)
+    with pytest.raises(Exception, match="rows"):
+        program(x, np.zeros((8, 21), x.dtype))
+
+
 def parallel_trace(func):
     sch = tvm.s_tir.Schedule(tasks.canonical(func))
     sch.parallel(sch.get_loops(sch.get_sblock("T_transpose"))[0])

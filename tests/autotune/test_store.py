@@ -21,6 +21,7 @@ import tvm_passes
 from tests.autotune.helpers import (
     H100,
     assert_transposes,
+    matmul,
     numpy_softmax,
     record_file,
     scale,
@@ -33,7 +34,7 @@ from tvm_passes.autotune import schedules, store, targets, tasks
 from tvm_passes.autotune.manifest import ESTIMATE, INSTRUCTIONS, TIME, Best, Manifest
 from tvm_passes.autotune.schedules import UNTUNED
 from tvm_passes.autotune.store import Trial
-from tvm_passes.execution import inputs
+from tvm_passes.execution import inputs, toolchain
 
 # The triple is named, since plain "llvm" takes the machine's.
 TARGET = {"kind": "llvm", "mtriple": "x86_64-linux-gnu"}
@@ -100,7 +101,7 @@ def test_version_1_opens_whole_and_every_trace_replays(directory):
 
 
 def test_version_1_gives_a_softmax_its_stored_schedule_and_not_the_default(directory, emulator):
-    with tvm_passes.pass_context():  # in which ScheduleKernels would take it
+    with tvm_passes.pass_context(), pytest.warns(UserWarning, match="default may now beat .* main"):
         applied = autotune.apply(softmax(), H100, directory)
     program, x = emulator.build(applied.mod), np.random.default_rng(0).random((5, 37), np.float32)
     assert "board" not in program.source  # the shared memory of the family for rows
@@ -127,7 +128,20 @@ def test_version_1_goes_on_with_a_time_for_each_sample(directory):
     assert len(result.scores) == 6
     assert [sample.tuned <= sample.untuned for sample in result.samples] == [True, True]
     assert_transposes(autotune.apply(transpose(), TARGET, directory).mod)
-    assert autotune.apply(softmax(), H100, directory).tuned == ("main",)
+    assert autotune.apply(matmul("n", 24, "m"), H100, directory).tuned == ("main",)
+
+
+def test_version_1_goes_on_for_cuda(directory, gpu):
+    if toolchain.gpu().arch.rstrip("a") != "sm_90":
+        pytest.skip("the directory is for an H100")
+    shapes = [{"n": 4, "m": 40}, {"n": 9, "m": 64}]
+    (result,) = autotune.tune(softmax(), H100, directory, 5, shapes=shapes, timeout=300).results
+    assert len(result.scores) == 5
+    assert [sample.tuned <= sample.untuned for sample in result.samples] == [True, True]
+    program = gpu.build(autotune.apply(softmax(), H100, directory).mod)
+    for shape in [(1, 1), (4, 40), (70, 64)]:
+        x = np.random.default_rng(0).random(shape, np.float32)
+        np.testing.assert_allclose(program(x, x).args[1], numpy_softmax(x), rtol=1e-5)
 
 
 def test_an_estimate_starts_beside_the_instruction_counts_of_version_1(directory):

@@ -21,6 +21,7 @@ def test_the_gpu_tests_pass_on_the_stand_in(tmp_path):
         "tests/execution/test_timing.py::test_copies_outgrow_the_cache_or_serve_one_call_each",
         "tests/execution/test_timing.py::test_calls_are_replayed_from_a_graph_or_the_reason_is_given",
         "tests/autotune/test_tuner.py::test_builds_are_compared_on_a_gpu",
+        "tests/autotune/test_store.py::test_version_1_goes_on_for_cuda",
     ]
     flags = "-q", "--tb=short", "-p", "no:cacheprovider", "--basetemp", tmp_path / "inner"
     done = stand_in_gpu.run(tmp_path, "pytest", *flags, *chosen, capture_output=True)

@@ -9,7 +9,7 @@ from tvm import tirx
 from tvm.target import Target
 
 from tvm_passes.autotune import schedules, targets, tasks
-from tvm_passes.autotune.manifest import TIME, Manifest
+from tvm_passes.autotune.manifest import TIME, Entry, Manifest
 from tvm_passes.execution.build import OURS, STOCK
 from tvm_passes.rewriting.passes import prim_funcs, with_functions
 from tvm_passes.schedules import unscheduled
@@ -84,6 +84,7 @@ def _looked_up(
 ) -> tuple[tvm.IRModule, dict[str, tirx.PrimFunc], dict[str, tirx.PrimFunc]]:
     """A module of kernels, the tuned form of those that have a record, and those that have none."""
     mod, tuned, missing = _as_tuned(given, target, manifest, estimate), {}, {}
+    unproven = []
     if tasks.has_graph(mod):  # the build fuses again, and would make kernels that have no record
         kept_apart = {var: func.with_attr("op_pattern", _OPAQUE) for var, func in prim_funcs(mod)}
         mod = with_functions(mod, kept_apart)
@@ -93,6 +94,8 @@ def _looked_up(
         if entry := manifest.winner(func, target, estimate):
             stored = entry.task.func
             tuned[name] = schedules.by_size(stored, entry.traces, target, entry.pipeline, like=func)
+            if _predates_defaults(entry):
+                unproven.append(name)
         else:
             missing[name] = func
     if missing:
@@ -101,7 +104,18 @@ def _looked_up(
         warnings.warn(f"{where} has no {kind} record for this target of: {names}", stacklevel=3)
     if estimate and tuned:
         warnings.warn("these schedules rest on an estimate, and were never timed", stacklevel=3)
+    if unproven:
+        names = ", ".join(unproven)
+        advice = "tune again with more trials to keep the faster"
+        warnings.warn(f"the default may now beat the schedule of {names}; {advice}", stacklevel=3)
     return mod, tuned, missing
+
+
+def _predates_defaults(entry: Entry) -> bool:
+    """Whether it is a CUDA schedule from format 1, which only had to beat DLight's."""
+    is_old = entry.best is not None and not entry.best.times
+    is_tuned = any(trace != schedules.UNTUNED for trace in entry.traces.values())
+    return is_old and is_tuned and (entry.target["kind"], entry.pipeline) == ("cuda", OURS)
 
 
 def _as_tuned(
