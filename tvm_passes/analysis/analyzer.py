@@ -47,7 +47,10 @@ class Scope:
     """The indices that are known not to be negative in a scope, including its outer scopes."""
 
     def __init__(self, facts: Iterable[Terms], outer: Scope | None = None) -> None:
-        self.own = [f for f in facts if f.constant is None and is_index(f)]
+        given = [f for f in facts if f.constant is None or f.constant < 0]
+        self.own = [f for f in given if f.constant is None and is_index(f)]
+        # Whether nothing was left out, such as a fact about data.
+        self.is_complete: bool = len(self.own) == len(given) and (not outer or outer.is_complete)
         self.outer = outer
         self.facts: list[Terms] = [*outer.facts, *self.own] if outer else self.own
         own = [f for f in self.own if len(f) <= 2 and f.lead is not None and f.lead.kind == "mod"]

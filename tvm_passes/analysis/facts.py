@@ -14,7 +14,7 @@ from tvm.target import Target
 from tvm_passes import ir
 from tvm_passes.analysis import declared, intervals
 from tvm_passes.analysis.algebra import Algebra
-from tvm_passes.analysis.analyzer import Analyzer, Scope
+from tvm_passes.analysis.analyzer import Analyzer, Scope, is_index
 from tvm_passes.analysis.definitions import Definitions
 from tvm_passes.analysis.nature import DATA, EFFECTS, READS
 from tvm_passes.analysis.prover import Prover
@@ -68,7 +68,8 @@ class _Inequalities:
         if self._outer is None:
             return Scope(self._own)
         outer = self._outer.scope
-        return inner if (inner := Scope(self._own, outer)).own else outer
+        inner = Scope(self._own, outer)
+        return inner if inner.own or inner.is_complete != outer.is_complete else outer
 
 
 class Facts:
@@ -237,7 +238,10 @@ class Facts:
         lo, hi = value.interval
         if lo >= 0 or hi < 0:
             return lo >= 0
-        return self._prover.nonneg(value) or self._function.analyzer.nonneg(value, self._scope)
+        scope = self._scope
+        if scope.is_complete and is_index(value) and scope.samples.has_negative(value):
+            return False  # most questions end here, and a proof that fails takes far longer
+        return self._prover.nonneg(value) or self._function.analyzer.nonneg(value, scope)
 
     def may_be_nonneg(self, value: Terms) -> bool:
         """False if a sample of the scope makes it negative. That is quicker than a failed proof."""
