@@ -129,9 +129,9 @@ class Facts:
 
     @property
     def has_limits(self) -> bool:
-        """Whether a bound is declared, or some index has a known upper bound or remainder."""
+        """Whether some index has a known upper bound or remainder."""
         signs = (c for fact in self._scope.facts for atoms, c in fact.items.items() if atoms)
-        return bool(self._function.declared) or any(c < 0 for c in signs)
+        return any(c < 0 for c in signs)
 
     def in_loop(self, var: Var, first: Value, extent: Value, data_if: Expr | None = None) -> Facts:
         """The facts in a body that runs with first <= var < first + extent.

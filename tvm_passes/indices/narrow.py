@@ -21,6 +21,7 @@ from tvm_passes.versions.choice import (
     choose,
     first_version,
     is_expected,
+    is_unexpected,
     open_conditions,
     without_first,
 )
@@ -90,7 +91,9 @@ def _still_open(
 
     Only a limit on sizes from `outside` the versions can settle one. Without that, we do not try.
     """
-    return open_conditions(conditions, facts) if outside.has_limits else conditions
+    if outside.has_limits:
+        return open_conditions(conditions, facts)
+    return None if is_unexpected(conditions, facts) else conditions
 
 
 def _in_32_bits(version: Version, owners: dict[Var, Var], facts: Facts) -> Version | None:

@@ -20,6 +20,7 @@ from tvm_passes.ir import Expr, Stmt
 from tvm_passes.rewriting import record
 from tvm_passes.schedules import threads, tilings
 from tvm_passes.schedules.blocks import product_of, with_host_code
+from tvm_passes.schedules.host_values import HostValues
 from tvm_passes.schedules.products import Product
 from tvm_passes.schedules.tilings import KIB, Tiling, defaults, fitted
 from tvm_passes.schedules.transfers import Loader, Span, Vectors, Writer
@@ -29,7 +30,6 @@ from tvm_passes.versions.choice import Version, choose, is_implied, open_conditi
 from tvm_passes.versions.conditions import Condition
 
 FEW_ROWS = 32  # up to here, reading the right operand takes longer than the arithmetic
-ENOUGH_BLOCKS = 100  # to give most multiprocessors of a large card one
 # Blocks that run together should share their operands in the L2 cache. So where a row of tiles is
 # longer than `WIDE`, blocks go down a stripe of `STRIPE` rows of tiles before they go across.
 WIDE, STRIPE = 32, 8
@@ -65,24 +65,28 @@ class _Kernel:
         steps = product.facts.terms(self._steps).constant or stages + 1
         self._stages, self._ahead = (steps, steps) if steps <= stages else (stages, stages - 1)
 
-    def launch(self) -> Stmt:
-        blocks = _blocks(self._product, self._tiling)
-        return threads.renewed(threads.launch(blocks, self._threads, self._body))
+    def launch(self, values: HostValues) -> Stmt:
+        # With names for the counts, every later pass has simpler indices to reason about.
+        down, across = map(values.named, ("down", "across"), _tiles(self._product, self._tiling))
 
-    def _place(self, block: Expr) -> tuple[Expr, Expr, Expr]:
-        """The batch, and the numbers of the tile down and across."""
-        down, across = _tiles(self._product, self._tiling)
-        if (self._product.facts.terms(across).constant or 0) <= WIDE:
+        def body(block: Var, thread: Var) -> Stmt:
+            return self._body(*self._place(block, down, across), ir.cast("int32", thread))
+
+        blocks = self._product.batch.size * down * across
+        return threads.renewed(threads.launch(blocks, self._threads, body))
+
+    def _place(self, block: Expr, down: Expr, across: Expr) -> tuple[Expr, Expr, Expr]:
+        """A block's batch, and the numbers of its tile down and across."""
+        if type(across) is Var or across.value <= WIDE:
             return block // across // down, block // across % down, block % across
         batch, tile = block // (down * across), block % (down * across)
         top, within = tile // (STRIPE * across) * STRIPE, tile % (STRIPE * across)
         height = tirx.min(down - top, ir.const(STRIPE, "int64"))
         return batch, top + within % height, within // height
 
-    def _body(self, block: Var, thread_var: Var) -> Stmt:
-        product, tiling, thread = self._product, self._tiling, ir.cast("int32", thread_var)
+    def _body(self, batch: Expr, down: Expr, across: Expr, thread: Expr) -> Stmt:
+        product, tiling = self._product, self._tiling
         workers = workers_for(product, tiling, thread)
-        batch, down, across = self._place(block)
         rows = Span(product.rows, down * tiling.rows, tiling.rows)
         columns = Span(product.columns, across * tiling.columns, tiling.columns)
         tiles, loop = self._main_loop(workers, rows, columns, thread)
@@ -194,21 +198,24 @@ def _plans(
         )
         return fitted(kind.large if is_direct else kind.scalar, product)
 
-    small = fitted(kind.small, product)
+    small, best = fitted(kind.small, product), large(Vectors.ALL)
     few_rows = [Condition.at_most(product.rows.size, FEW_ROWS)]
-    few_blocks = [Condition.at_most(_blocks(product, large(Vectors.ALL)), ENOUGH_BLOCKS - 1)]
+    few_blocks = [Condition.at_most(_blocks(product, best), kind.enough_blocks - 1)]
     plans = [
         _Plan("few_rows", fitted(kind.few_rows, product), Vectors.CERTAIN, few_rows),
         _Plan("small_tiles", small, Vectors.CERTAIN, few_blocks),
-        _Plan("large_tiles", large(Vectors.ALL), Vectors.ALL, []),
+        _Plan("large_tiles", best, Vectors.ALL, []),
         _Plan("large_tiles", large(Vectors.CERTAIN), Vectors.CERTAIN, []),
     ]
+    pairs = zip(loaders[Vectors.ALL], loaders[Vectors.CERTAIN], strict=True)
+    if any(a.lanes != b.lanes for a, b in pairs):  # odd sizes need a version, and each costs time
+        del plans[1]
     if tuned is not None:
         plans = [_Plan("tuned_tiles", tuned, x, []) for x in (Vectors.ALL, Vectors.CERTAIN)]
     # The last version serves misaligned pointers and 64-bit indices, which constant sizes seldom
     # need.
     is_constant = product.facts.terms(_blocks(product, small)).constant is not None
-    last = small if is_constant else large(Vectors.NONE)
+    last = dataclasses.replace(small if is_constant else large(Vectors.NONE), unroll=1)
     return [*plans, _Plan("scalar_loads", last, Vectors.NONE, [])]
 
 
@@ -218,6 +225,7 @@ def schedule(
     """With `tuned`, that tiling serves every size."""
     has_cells = product_of(x.size for x in (product.batch, product.rows, product.columns)) > 0
     facts = facts.assuming(has_cells)
+    values = HostValues(facts)
     loaders = {vectors: _loaders(product, vectors) for vectors in Vectors}
     versions: list[Version] = []
     for plan in _plans(product, loaders, tuned):
@@ -229,10 +237,11 @@ def schedule(
         if any(is_implied(earlier, conditions, facts) for earlier in versions):
             continue
         record.fired(plan.name)
-        launch = kernel.launch()
+        launch = kernel.launch(values)
         if plan.vectors is Vectors.NONE:
             launch = launches.marked(launch, launches.FALLBACK)
         versions.append(Version(launch, conditions))
         if not conditions:
             break
-    return with_host_code(func, ir.seq([*product.views, threads.when(has_cells, choose(versions))]))
+    work = threads.when(has_cells, ir.seq([*values.bindings, choose(versions)]))
+    return with_host_code(func, ir.seq([*product.views, work]))

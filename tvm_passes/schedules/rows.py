@@ -24,6 +24,7 @@ from tvm_passes.schedules import combiners, threads
 from tvm_passes.schedules.blocks import with_host_code
 from tvm_passes.schedules.contiguity import Contiguity
 from tvm_passes.schedules.elements import Store
+from tvm_passes.schedules.host_values import HostValues
 from tvm_passes.schedules.reductions import Rows
 from tvm_passes.schedules.staging import Kind, widest_element
 from tvm_passes.schedules.sweeps import Sweep, sweeps
@@ -197,8 +198,8 @@ class _Planner:
     """Works out the schedules of a plan. What depends on sizes is bound by the host."""
 
     def __init__(self, rows: Rows, facts: Facts, plan: RowPlan) -> None:
-        self.bindings: list[Stmt] = []
-        self._rows, self._facts, self._plan = rows, facts, plan
+        self.values = HostValues(facts)
+        self._rows, self._plan = rows, plan
         values = [Store(r.results[0][0], (), p.element) for r in rows.reductions for p in r.parts]
         along = functools.partial(Contiguity, rows.column, host=rows.host, facts=rows.facts)
         self._size = widest_element([*values, *rows.for_each_cell], along, rows.facts)
@@ -207,14 +208,6 @@ class _Planner:
         is_constant = facts.terms(rows.length).constant is not None
         if is_constant and not rows.across and facts.less_equal(rows.count, FEW_BLOCKS):
             self._largest_team = MOST_THREADS
-
-    def _chosen(self, name: str, value: Expr) -> Expr:
-        if (constant := self._facts.terms(value).constant) is not None:
-            return ir.const(constant, "int64")
-        var = Var(name, "int64")
-        self.bindings.append(tirx.Bind(var, ir.call(ir.PINNED, [value], "int64")))
-        self._facts = self._facts.with_binding(var, self.bindings[-1].value)
-        return var
 
     def _team(self, lanes: int, turns: int) -> Expr:
         """The smallest team that holds a row, or for a short row, that reads whole sectors."""
@@ -226,18 +219,18 @@ class _Planner:
         size = ir.const(1, "int64")
         for smaller in (1 << shift for shift in range(most.bit_length() - 1)):
             overflows = rows.length > smaller * lanes * (turns if smaller >= least else 1)
-            if (decided := self._facts.decide(overflows)) is None:
+            if (decided := self.values.facts.decide(overflows)) is None:
                 size += ir.cast("int64", overflows) * smaller
             elif decided:
                 size += smaller
-        return self._chosen("team", size)
+        return self.values.named("team", size)
 
     def _held(self, lanes: int) -> tuple[RowSchedule, list[Condition]]:
         rows, plan = self._rows, self._plan
         turns = plan.turns(lanes)
         size = self._team(lanes, turns)
-        teams = Teams(size, rows.across, max(plan.threads, self._facts.bounds(size)[1]))
-        if (length := self._facts.terms(rows.length).constant) is not None:
+        teams = Teams(size, rows.across, max(plan.threads, self.values.facts.bounds(size)[1]))
+        if (length := self.values.facts.terms(rows.length).constant) is not None:
             needed = -(-length // (teams.size.value * lanes))
             if lanes > 1 and teams.threads == plan.threads:
                 turns = min(2 * turns, MOST_VECTORS)
@@ -256,7 +249,7 @@ class _Planner:
         blocks = threads.pieces(rows.count, teams.in_a_block)
         wanted = tirx.min(ENOUGH_BLOCKS // tirx.max(blocks, one), 8 * size)
         pieces = threads.pieces(rows.length, size * lanes * turns)
-        parts = self._chosen("parts", tirx.max(tirx.min(wanted, pieces), one))
+        parts = self.values.named("parts", tirx.max(tirx.min(wanted, pieces), one))
         few = Condition.at_most(blocks, min(plan.few_blocks, ENOUGH_BLOCKS))
         # A second launch takes as long as a few pieces do, so a shorter row gains nothing.
         long = Condition.at_least(rows.length, 8 * size * SCALARS // 2)
@@ -265,7 +258,7 @@ class _Planner:
     def plans(self) -> list[Callable[[], tuple[RowSchedule, list[Condition]]]]:
         """In order of preference. With a symbolic length there is no room for split vectors."""
         lanes = WIDEST // self._size
-        is_constant = self._facts.terms(self._rows.length).constant is not None
+        is_constant = self.values.facts.terms(self._rows.length).constant is not None
         long = [(lanes, Mode.SPLIT)] * is_constant
         long += [(1, Mode.SPLIT), (lanes, Mode.STREAMED), (1, Mode.STREAMED)]
         # A split row needs TVM's workspace, which moves when a later call asks for more of it. A
@@ -306,4 +299,4 @@ def schedule(
         versions.append(Version(found.launch, conditions))
         if not conditions:
             break
-    return with_host_code(func, ir.seq([*rows.views, *planner.bindings, choose(versions)]))
+    return with_host_code(func, ir.seq([*rows.views, *planner.values.bindings, choose(versions)]))

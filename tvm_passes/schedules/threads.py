@@ -43,6 +43,15 @@ def serial(name: str, count: Expr, body: Callable[[Expr], Stmt]) -> Stmt:
     return tirx.For(var, zero, count, tirx.ForKind.SERIAL, body(var))
 
 
+def rolled(name: str, count: int, body: Callable[[Expr], Stmt]) -> Stmt:
+    """A loop that the CUDA compiler must not unroll, though it knows the count."""
+    zero, var = ir.const(0, "int32"), Var(name, "int32")
+    if count == 1:
+        return body(zero)
+    extent, keep = ir.const(count, "int32"), {"disable_unroll": True}
+    return tirx.For(var, zero, extent, tirx.ForKind.SERIAL, body(var), annotations=keep)
+
+
 def when(condition: Expr, body: Stmt) -> Stmt:
     if type(condition) is prim.IntImm:
         return body if condition.value else ir.no_op()

@@ -10,6 +10,7 @@ from tvm_passes.intrinsics.ptx import ASYNCHRONOUS_SINCE
 from tvm_passes.schedules.products import Axis, Product
 
 KIB = 1024
+FEWEST_THREADS = 128  # in a block, unless its tile is too small to give them all work
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,7 +20,9 @@ class Tiling:
     Its workers are warps on tensor cores, and otherwise threads. Each has `own_rows` x
     `own_columns` of the sums. If there are several `slices`, each takes a part of every step in
     depth, and they are added at the end. Shared memory has room for `stages` steps, so the loads
-    run `stages - 1` steps ahead of the arithmetic. All but `stages` are powers of two.
+    run `stages - 1` steps ahead of the arithmetic. Its code is written out for `unroll` turns of
+    the innermost loop, which saves instructions and costs build time. All but `stages` are powers
+    of two.
     """
 
     rows: int
@@ -29,6 +32,7 @@ class Tiling:
     own_columns: int
     slices: int
     stages: int
+    unroll: int = 16
 
     @property
     def workers_down(self) -> int:
@@ -49,11 +53,13 @@ class Defaults:
 
     large: Tiling
     small: Tiling
-    """For a product with too few large tiles to fill a card."""
+    """For a product with too few large tiles to keep a card's multiprocessors evenly busy."""
     few_rows: Tiling
     """For decoding, where the time goes into reading the right operand once."""
     scalar: Tiling
     """In place of `large` where loads pass through registers, which leaves fewer for the sums."""
+    enough_blocks: int
+    """From this many large tiles on, small ones are not used."""
     least: int
     """The smallest piece that a worker handles, in any direction."""
     worker: int
@@ -66,14 +72,16 @@ TENSOR_CORES = Defaults(
     small=Tiling(64, 64, 64, 32, 32, slices=1, stages=4),
     few_rows=Tiling(16, 32, 256, 16, 32, slices=8, stages=4),
     scalar=Tiling(128, 128, 32, 64, 32, slices=1, stages=2),
+    enough_blocks=100,  # about one for each multiprocessor
     least=16,
     worker=32,
 )
 REGISTERS = Defaults(
     large=Tiling(128, 128, 16, 8, 8, slices=1, stages=2),
-    small=Tiling(64, 64, 32, 8, 8, slices=4, stages=2),
-    few_rows=Tiling(8, 32, 256, 8, 4, slices=32, stages=2),
+    small=Tiling(64, 64, 32, 8, 8, slices=2, stages=2),
+    few_rows=Tiling(8, 32, 256, 8, 4, slices=32, stages=2, unroll=2),
     scalar=Tiling(128, 128, 8, 8, 8, slices=1, stages=2),
+    enough_blocks=400,  # about three each, since small tiles lose little here
     least=4,
     worker=1,
 )
@@ -116,20 +124,24 @@ def fitted(tiling: Tiling, product: Product) -> Tiling:
     depth, size = tiling.depth, facts.terms(product.depth.size).constant
     while size and depth > max(kind.least, 8) and size <= depth // 2:
         depth //= 2
-    slices, own_rows, own_columns = tiling.slices, tiling.own_rows, tiling.own_columns
+    slices = tiling.slices
     # With few rows, a shorter step leaves room for more columns.
     if tiling.rows < tiling.columns < tiling.depth:
         wider = _side(min(128, columns * tiling.depth // depth), columns, product.columns, facts)
         slices, columns = max(1, slices * columns // wider), wider
-    # Smaller tiles keep their number of workers where they can.
-    own_rows = min(rows, max(kind.least, own_rows * rows // tiling.rows))
-    own_columns = min(own_columns, max(kind.least, own_columns * columns // tiling.columns))
     stages = tiling.stages if architecture(facts) >= ASYNCHRONOUS_SINCE else 2
-    fit = Tiling(rows, columns, depth, own_rows, own_columns, slices, stages)
+    own = min(rows, tiling.own_rows), min(columns, tiling.own_columns)
+    fit = Tiling(rows, columns, depth, *own, slices, stages, tiling.unroll)
     while _operand_bytes(fit, product) > shared_limit(facts):
         smaller = {"stages": fit.stages - 1} if fit.stages > 2 else {"depth": fit.depth // 2}
         fit = dataclasses.replace(fit, **smaller)
-    return dataclasses.replace(fit, slices=min(slices, fit.depth // kind.least))
+    fit = dataclasses.replace(fit, slices=min(slices, fit.depth // kind.least))
+    while fit.workers * kind.worker < FEWEST_THREADS:
+        side = "own_rows" if fit.own_rows > fit.own_columns else "own_columns"
+        if getattr(fit, side) == kind.least:
+            break
+        fit = dataclasses.replace(fit, **{side: getattr(fit, side) // 2})
+    return fit
 
 
 def candidates(product: Product) -> list[Tiling]:

@@ -21,7 +21,7 @@ from tvm_passes.intrinsics.copy import copy
 from tvm_passes.ir import Expr, Stmt
 from tvm_passes.schedules.elements import registers
 from tvm_passes.schedules.products import Operand, Product
-from tvm_passes.schedules.threads import unrolled
+from tvm_passes.schedules.threads import rolled, unrolled
 from tvm_passes.schedules.tilings import Tiling, defaults
 
 Cells = Callable[[Expr, Expr], Expr]
@@ -76,7 +76,13 @@ class Workers(abc.ABC):
     def _in_depth(self, stride: int, body: Callable[[Expr], Stmt]) -> Stmt:
         """`body` at each `stride` of this worker's slice."""
         share = self._tiling.depth // self._tiling.slices
-        return _each("k", share // stride, lambda k: body(self.slice * share + k * stride))
+        together = min(share // stride, self._tiling.unroll)
+
+        def some(part: Expr) -> Stmt:
+            first = self.slice * share + part * (together * stride)
+            return _each("k", together, lambda k: body(first + k * stride))
+
+        return rolled("part", share // (together * stride), some)
 
     @abc.abstractmethod
     def layout(self, operand: Operand, side: int) -> Layout:

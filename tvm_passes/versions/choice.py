@@ -44,15 +44,19 @@ def open_conditions(conditions: Iterable[Condition], facts: Facts) -> list[Condi
     declared bounds.
     """
     kept = _undecided(conditions, facts)
-    if kept and (expected := facts.expected()) is not facts and _undecided(kept, expected) is None:
-        return None
-    return kept
+    return None if kept and is_unexpected(kept, facts) else kept
+
+
+def is_unexpected(conditions: Iterable[Condition], facts: Facts) -> bool:
+    """Whether the function declares bounds, and the conditions hold for no call within them."""
+    expected = facts.expected()
+    return expected is not facts and _undecided(conditions, expected) is None
 
 
 def is_expected(conditions: Iterable[Condition], facts: Facts) -> bool:
     """Whether the function declares bounds, and the conditions hold for any call within them."""
     expected = facts.expected()
-    return expected is not facts and _undecided(conditions, expected) == []
+    return expected is not facts and all(condition.decide(expected) for condition in conditions)
 
 
 def _undecided(conditions: Iterable[Condition], facts: Facts) -> list[Condition] | None:

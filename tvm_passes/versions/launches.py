@@ -57,7 +57,5 @@ def marked(launch: Stmt, mark: str) -> Stmt:
 def has_mark(root: Stmt, mark: str) -> bool:
     """Whether the first launch under `root` carries `mark`."""
     launch = next(filter(ir.is_thread_scope, ir.substatements(root)), None)
-    if launch is None:
-        return False
-    body = launch.body  # TVM may have put the names of common expressions before the mark
-    return getattr(body.seq[-1] if type(body) is tirx.SeqStmt else body, "attr_key", None) == mark
+    inside = () if launch is None else ir.substatements(launch)
+    return any(type(s) is tirx.AttrStmt and s.attr_key == mark for s in inside)
