@@ -12,7 +12,6 @@ import tvm
 from tvm import s_tir, tirx
 from tvm.target import Target
 
-from tvm_passes import ir
 from tvm_passes.analysis.facts import Facts
 from tvm_passes.autotune import targets
 from tvm_passes.execution import modules
@@ -22,7 +21,7 @@ from tvm_passes.ir.marks import TUNED
 from tvm_passes.options import Options, active_options
 from tvm_passes.pipeline.schedule_passes import VectorizeKernels
 from tvm_passes.schedules import matmul, parameters, products, reductions, rows, tilings, vectorize
-from tvm_passes.schedules.blocks import Unsuited
+from tvm_passes.schedules.blocks import Unsuited, reduces
 from tvm_passes.schedules.parameters import Parameters
 
 
@@ -46,7 +45,7 @@ def candidates(func: tirx.PrimFunc, target: Target, options: Options) -> list[Pa
     if not targets.is_cuda(target):
         return []
     with limits.room_to_recurse():
-        if any(type(s) is s_tir.SBlock and s.init is not None for s in ir.substatements(func.body)):
+        if reduces(func):
             facts = Facts.at_entry(func, options, target)
             return _for_reductions(func, facts) if options.schedule_kernels else []
         if not options.vectorize_kernels:

@@ -47,8 +47,8 @@ def run_after_legalizing(make: Callable[[], Pass]) -> None:
 
 
 @functools.cache
-def run_before_dlight(make: Callable[[], Pass]) -> None:
-    """Installs a hook that runs `make()` before DLight, only in Relax's default CUDA pipeline."""
+def run_on_cuda_before(make: Callable[[], Pass], anchor: str) -> None:
+    """Installs a hook that runs `make()` before `anchor`, only in Relax's default CUDA pipeline."""
     from tvm.relax.backend.cuda import pipeline
 
     stock = pipeline.legalize_passes
@@ -56,7 +56,7 @@ def run_before_dlight(make: Callable[[], Pass]) -> None:
     def legalize_passes(target: Target) -> list[Pass]:
         passes = list(stock(target))
         if active_options() is not None:
-            passes.insert([step.info.name for step in passes].index("ApplyDefaultSchedule"), make())
+            passes.insert([step.info.name for step in passes].index(anchor), make())
         return passes
 
     pipeline.legalize_passes = legalize_passes

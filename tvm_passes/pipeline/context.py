@@ -117,7 +117,8 @@ class pass_context:
         bound_passes.join_relax_pipelines()
         relax_steps.install()
         relax_hooks.run_before(drop_dead_reshapes, "ToNonDataflow")
-        relax_hooks.run_before_dlight(transform.ScheduleKernels)
+        relax_hooks.run_on_cuda_before(schedule_passes.fold_copies, "FuseOps")
+        relax_hooks.run_on_cuda_before(transform.ScheduleKernels, "ApplyDefaultSchedule")
         relax_hooks.run_after_legalizing(tuning.apply_to_model)
         with ExitStack() as stack:
             stack.enter_context(tuning.using(self._work_dir or tuning.active()))

@@ -1,13 +1,21 @@
 """The passes that give kernels better schedules. `tvm_passes.transform` makes them public."""
 
-from tvm import tirx
-from tvm.ir.transform import Pass
+from tvm import IRModule, tirx
+from tvm.ir.transform import Pass, PassContext, module_pass
+from tvm.target import Target
 
 from tvm_passes.analysis.facts import Facts
 from tvm_passes.ir.marks import COMPACT
-from tvm_passes.options import Options
-from tvm_passes.rewriting.passes import Targets, Transform, function_pass, sparing
-from tvm_passes.schedules import unscheduled
+from tvm_passes.options import Options, active_options
+from tvm_passes.rewriting.passes import (
+    PREFIX,
+    Targets,
+    Transform,
+    function_pass,
+    is_disabled,
+    sparing,
+)
+from tvm_passes.schedules import folding, unscheduled
 from tvm_passes.schedules.recognition import recognise
 from tvm_passes.schedules.vectorize import vectorize
 
@@ -42,13 +50,25 @@ def _scheduling(transform: Transform, targets: Targets, options: Options | None 
 
 
 def ScheduleKernels(options: Options | None = None) -> Pass:
-    """Schedule the softmaxes, norms and other row reductions that have no schedule yet."""
+    """Schedule the matrix products, convolutions and row reductions that have no schedule yet."""
     return _scheduling(unscheduled.schedule, ("cuda",), options)
 
 
 def schedule_deferred() -> Pass:
     """On llvm, only a tuned schedule is ever put off."""
     return _scheduling(unscheduled.schedule_deferred, ("cuda", "llvm"))
+
+
+def fold_copies() -> Pass:
+    """The part of ScheduleKernels that works on a model's graph."""
+
+    def run(mod: IRModule, context: PassContext) -> IRModule:
+        options, target = active_options() or Options(), Target.current(allow_none=True)
+        if not options.schedule_kernels or is_disabled("ScheduleKernels", context) or not target:
+            return mod
+        return folding.fold_copies(mod, target)
+
+    return module_pass(run, opt_level=0, name=PREFIX + "FoldCopies")
 
 
 def except_compact(compact: Pass) -> Pass:

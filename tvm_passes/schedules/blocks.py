@@ -97,13 +97,16 @@ def _block(nest: Stmt, facts: Facts) -> Block:
     return Block(block, {var: spatial[var] for var in order}, reduced, stores, starts)
 
 
+def reduces(func: tirx.PrimFunc) -> bool:
+    return any(type(s) is s_tir.SBlock and s.init is not None for s in ir.substatements(func.body))
+
+
 def blocks_of(func: tirx.PrimFunc, facts: Facts) -> list[Block]:
-    """The blocks of a function that reduces. Each buffer is written once, before it is read."""
+    """The blocks of a function in which each buffer is written once, before it is read."""
     root = func.body
     need(type(root) is s_tir.SBlockRealize and not root.iter_values)
     need(func.attrs.get("tirx.noalias") and not root.block.match_buffers)
     body = root.block.body
-    need(any(type(s) is s_tir.SBlock and s.init is not None for s in ir.substatements(body)))
     blocks = [_block(nest, facts) for nest in (body.seq if type(body) is tirx.SeqStmt else [body])]
     written = [store.buffer for block in blocks for store in block.stores]
     need(len(unwritten := set(written)) == len(written))

@@ -106,8 +106,8 @@ class _Kernel:
     ) -> tuple[Var, Stmt]:
         """The shared memory of the operands, and the loop that sums their product."""
         product, spans, ahead = self._product, (rows, columns), self._ahead
-        left = workers.layout(product.left, rows.length)
-        right = workers.layout(product.right, columns.length)
+        left = workers.layout(product.left, rows.length, self._loaders[0].lanes)
+        right = workers.layout(product.right, columns.length, self._loaders[1].lanes)
         stage_size = left.size + right.size
         tiles = _shared("tiles", self._stages * stage_size, product.dtype)
 

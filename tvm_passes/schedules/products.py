@@ -16,7 +16,7 @@ from tvm_passes import ir
 from tvm_passes.analysis.facts import Facts
 from tvm_passes.analysis.targets import architecture
 from tvm_passes.ir import Expr, Stmt
-from tvm_passes.schedules.blocks import Block, Inliner, blocks_of, digits, need, product_of
+from tvm_passes.schedules.blocks import Block, Inliner, blocks_of, digits, need, product_of, reduces
 from tvm_passes.schedules.elements import Store
 from tvm_passes.versions.host import Host
 
@@ -129,6 +129,7 @@ def _output(buffer: Var, summed: Expr, inliner: Inliner, facts: Facts) -> Store:
 
 def read(func: tirx.PrimFunc, facts: Facts) -> Product:
     """`func` as a product. Raises Unsuited for any other kind of function."""
+    need(reduces(func))
     blocks = blocks_of(func, facts)
     block, *other_sums = (block for block in blocks if block.reduced)
     need(not other_sums)

@@ -27,6 +27,7 @@ from tvm_passes.schedules.blocks import (
     digits,
     need,
     product_of,
+    reduces,
 )
 from tvm_passes.schedules.combiners import Reduction, Update
 from tvm_passes.schedules.elements import Store, register
@@ -123,6 +124,7 @@ class _Reader(Inliner):
 
 def read(func: tirx.PrimFunc, facts: Facts) -> Rows:
     """`func` as rows. Raises Unsuited for any other kind of function."""
+    need(reduces(func))
     blocks = blocks_of(func, facts)
     reader = _Reader(func, blocks, facts)
     reductions = [reader.reduction(block) for block in blocks if block.reduced]

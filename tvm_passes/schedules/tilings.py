@@ -79,7 +79,7 @@ TENSOR_CORES = Defaults(
 REGISTERS = Defaults(
     large=Tiling(128, 128, 16, 8, 8, slices=1, stages=2),
     small=Tiling(64, 64, 32, 8, 8, slices=2, stages=2),
-    few_rows=Tiling(8, 32, 256, 8, 4, slices=32, stages=2, unroll=2),
+    few_rows=Tiling(8, 32, 256, 8, 4, slices=32, stages=2, unroll=4),
     scalar=Tiling(128, 128, 8, 8, 8, slices=1, stages=2),
     enough_blocks=400,  # about three each, since small tiles lose little here
     least=4,

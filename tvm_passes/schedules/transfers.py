@@ -20,10 +20,8 @@ from tvm_passes.schedules.elements import Store, registers
 from tvm_passes.schedules.products import Axis, Operand, Product
 from tvm_passes.schedules.staging import Kind, Staging, widest_element
 from tvm_passes.schedules.turns import REGISTER, Work, in_turns
-from tvm_passes.schedules.workers import Cells
+from tvm_passes.schedules.workers import TRANSPOSED_RUN, Cells
 from tvm_passes.versions.conditions import Condition
-
-SECTOR = 32  # bytes, the least that memory moves
 
 
 class Vectors(enum.IntEnum):
@@ -112,7 +110,7 @@ class Loader:
         turns = -(-total // count)
         # Neighbouring threads take a run along a line. To transpose, the runs are short, so that a
         # warp stores to many columns of shared memory, and hence to many banks.
-        run = min(width, SECTOR // self._size if self._transposes else width) // lanes
+        run = min(width // lanes, TRANSPOSED_RUN if self._transposes else width)
         work = Work(self._staging, turns)
 
         def each_turn(phase: Callable[[Expr, Expr, Callable[[Expr], Expr]], Stmt]) -> Stmt:

@@ -21,8 +21,11 @@ from tvm_passes.intrinsics.copy import copy
 from tvm_passes.ir import Expr, Stmt
 from tvm_passes.schedules.elements import registers
 from tvm_passes.schedules.products import Operand, Product
+from tvm_passes.schedules.teams import WARP
 from tvm_passes.schedules.threads import rolled, unrolled
 from tvm_passes.schedules.tilings import Tiling, defaults
+
+TRANSPOSED_RUN = 8  # neighbouring threads that load along one line of a tile that is transposed
 
 Cells = Callable[[Expr, Expr], Expr]
 """The cell of shared memory for two indices: (outer, depth) of an operand, or (row, column)."""
@@ -33,7 +36,6 @@ class Layout:
     """Where an operand's tile lies in shared memory."""
 
     size: int
-    along_depth: bool
     offset: Callable[[Expr, Expr], Expr]
     """The offset of the element at (outer, depth)."""
 
@@ -85,8 +87,8 @@ class Workers(abc.ABC):
         return rolled("part", share // (together * stride), some)
 
     @abc.abstractmethod
-    def layout(self, operand: Operand, side: int) -> Layout:
-        """The layout of a tile that has `side` elements on the outer axis."""
+    def layout(self, operand: Operand, side: int, lanes: int) -> Layout:
+        """The layout of a tile that has `side` elements on the outer axis, loaded `lanes` at a time."""
 
     @abc.abstractmethod
     def multiply(self, left: Cells, right: Cells) -> Stmt:
@@ -102,11 +104,16 @@ class Threads(Workers):
 
     padding = 0
 
-    def layout(self, operand: Operand, side: int) -> Layout:
-        # An operand that runs along depth is transposed as it is stored. Each line then starts
-        # four banks later than the last, so that a warp's stores fall in different banks.
-        pitch = side + self.group * operand.along_depth
-        return Layout(pitch * self._tiling.depth, False, lambda outer, k: k * pitch + outer)
+    def layout(self, operand: Operand, side: int, lanes: int) -> Layout:
+        """Lines run along the outer axis, so an operand that runs along depth is transposed.
+
+        A warp then stores to the lines of several vectors at once, in a few neighbouring columns.
+        Each vector's lines start that many banks later than the last's, so that none collide.
+        """
+        depth = self._tiling.depth
+        skew = WARP // min(depth // lanes, TRANSPOSED_RUN) if operand.along_depth else 0
+        size = side * depth + depth // lanes * skew
+        return Layout(size, lambda outer, k: k * side + k // lanes * skew + outer)
 
     def multiply(self, left: Cells, right: Cells) -> Stmt:
         rows, columns = self._tiling.own_rows, self._tiling.own_columns
@@ -151,7 +158,7 @@ class Warps(Workers):
 
     padding = 8
 
-    def layout(self, operand: Operand, side: int) -> Layout:
+    def layout(self, operand: Operand, side: int, lanes: int) -> Layout:
         """Lines keep the direction that they have in global memory, since `ldmatrix` can transpose.
 
         It reads 16 bytes at the same place in eight lines. So that these fall in different banks,
@@ -165,7 +172,7 @@ class Warps(Workers):
             piece = prim.BitwiseXor(along // 8, line // (8 // pieces) % pieces)
             return line * width + piece * 8 + along % 8
 
-        return Layout(side * self._tiling.depth, operand.along_depth, offset)
+        return Layout(side * self._tiling.depth, offset)
 
     def multiply(self, left: Cells, right: Cells) -> Stmt:
         product, lane = self._product, self._lane

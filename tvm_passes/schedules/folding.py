@@ -1,0 +1,120 @@
+"""Lets a model's products read their operands through a transpose or a broadcast.
+
+Relax runs `matmul(x, permute_dims(w))` as two kernels, so weights that are arguments are transposed
+at each call. Here the product gets `w` itself, and its own indices are permuted.
+
+TVM's `FuseTransposeMatmul` does this for one form only, and raises on others, such as `x @ x.T`.
+"""
+
+from contextlib import suppress
+
+import tvm
+from tvm import relax, s_tir, tirx
+from tvm.ir import Call, GlobalVar, TensorLoad, Var, prim
+from tvm.relax.expr_functor import PyExprMutator, mutator
+from tvm.target import Target
+
+from tvm_passes import ir
+from tvm_passes.analysis.facts import Facts
+from tvm_passes.ir import Expr
+from tvm_passes.options import Options
+from tvm_passes.schedules import products
+from tvm_passes.schedules.blocks import Block, Unsuited, blocks_of, need, reduces
+
+Axes = list[int | None]
+"""For each axis of a copy's source, the axis of its result. None where the index is always 0."""
+
+
+def _only_block(func: tirx.PrimFunc, facts: Facts) -> Block:
+    blocks = blocks_of(func, facts)
+    need(len(blocks) == 1 and len(blocks[0].stores) == 1 and "tirx.is_scheduled" not in func.attrs)
+    return blocks[0]
+
+
+def _axes_of_copy(func: tirx.PrimFunc) -> Axes:
+    """Raises Unsuited unless `func` only permutes or repeats the axes of its first argument."""
+    need(len(func.params) == 2 and not reduces(func))
+    facts = Facts.at_entry(func)
+    (store,) = _only_block(func, facts).stores
+    need(type(store.value) is TensorLoad and store.value.source.same_as(func.params[0]))
+    places = {index: k for k, index in enumerate(ir.children(store.cell)) if type(index) is Var}
+    axes = [places.get(index) for index in ir.children(store.value)]
+    for index, axis, size in zip(store.value.indices, axes, func.params[0].shape, strict=True):
+        need(axis is not None or ir.is_zero(index))
+        need(facts.terms(size) == facts.terms(1 if axis is None else store.buffer.shape[axis]))
+    kept = [axis for axis in axes if axis is not None]
+    need(kept and len(set(kept)) == len(kept))
+    return axes
+
+
+def _reading_through(
+    func: tirx.PrimFunc, argument: int, axes: Axes, target: Target
+) -> tirx.PrimFunc:
+    """The product `func`, taking the source of a copy as that argument. Raises Unsuited."""
+    need(reduces(func))
+    block, operand = _only_block(func, Facts.at_entry(func)), func.params[argument]
+    total = block.stores[0].value
+    need(type(total) is prim.Add and type(total.b) is prim.Mul)
+    (load, *others) = [x for x in ir.loads(total.b) if x.source.same_as(operand)] or [None]
+    need(load is not None and not others and len(ir.loads(total.b)) == 2)
+
+    def source(*indices: Expr) -> list[Expr]:
+        return [ir.const(0, "int64") if axis is None else indices[axis] for axis in axes]
+
+    rank, sch = len(operand.shape), s_tir.Schedule(func)
+    number = [region.source.same_as(operand) for region in block.source.reads].index(True)
+    layout = tirx.IndexMap.from_func(source, ndim=rank)
+    sch.transform_layout(
+        block.source.name_hint, ("read", number), layout, assume_injective_transform=True
+    )
+    folded = sch.mod["main"]
+    # DLight knows a product whose last two axes are swapped. Any other must suit our schedules,
+    # and the last axis in memory must not be a batch axis, which a tile does not run along.
+    if axes != [*range(rank - 2), rank - 1, rank - 2]:
+        need(next(axis for axis in reversed(axes) if axis is not None) >= rank - 2)
+        products.read(folded, Facts.at_entry(folded, Options(), target))
+    return folded
+
+
+@mutator
+class _Folder(PyExprMutator):
+    def __init__(self, mod: tvm.IRModule, target: Target) -> None:
+        super().__init__(mod)
+        self._target = target
+        self.changed = False
+
+    def _kernel_of(self, call: Expr | None) -> tirx.PrimFunc:
+        need(type(call) is Call and ir.op_name(call) == "relax.call_tir")
+        assert call is not None
+        need(type(call.args[0]) is GlobalVar and isinstance(call.args[1], relax.Tuple))
+        return self.builder_.get()[call.args[0]]
+
+    def visit_call_(self, call: Call) -> Expr:
+        call = self.visit_expr_post_order(call)
+        try:
+            func = original = self._kernel_of(call)
+        except Unsuited:
+            return call
+        arguments = list(call.args[1].fields)
+        for k in range(len(arguments) if reduces(func) else 0):
+            with suppress(Unsuited):
+                while isinstance(arguments[k], relax.Var):  # a broadcast may follow a transpose
+                    copy = self.lookup_binding(arguments[k])
+                    axes = _axes_of_copy(self._kernel_of(copy))
+                    func = _reading_through(func, k, axes, self._target)
+                    arguments[k] = copy.args[1].fields[0]
+        if func is original:
+            return call
+        self.changed = True
+        name = self.builder_.add_func(func, call.args[0].name_hint)
+        return relax.call_tir(name, arguments, call.ty_args[0])
+
+
+def fold_copies(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
+    """For a legalized model, before its operators are fused."""
+    folder = _Folder(mod, target)
+    for name, func in mod.functions_items():
+        if isinstance(func, relax.Function):
+            new = relax.analysis.remove_all_unused(folder.visit_expr(func))
+            folder.builder_.update_func(name, new)
+    return folder.builder_.get() if folder.changed else mod
