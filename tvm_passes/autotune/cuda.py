@@ -1,4 +1,4 @@
-"""Sketches for the CUDA kernels that no family takes, such as convolutions and pooling."""
+"""Sketches for the CUDA kernels that no family takes, such as pooling and integer products."""
 
 from collections.abc import Sequence
 
