@@ -15,6 +15,7 @@ from tvm import relax, te, tirx, topi
 from tvm_passes import Options
 from tvm_passes.autotune import families, schedules, store, targets, tasks
 from tvm_passes.autotune.manifest import TIME, Best
+from tvm_passes.execution.build import OURS, STOCK
 from tvm_passes.schedules.parameters import as_text
 
 ROOT = Path(__file__).parents[2]
@@ -70,6 +71,18 @@ def model():
     return builder.get()
 
 
+def linear():
+    """The passes fold its transpose into its product, so it has other kernels than on stock."""
+    rows, builder = tirx.Var("rows", "int64"), relax.BlockBuilder()
+    x = relax.Var("x", relax.TensorType((rows, 64), "float32"))
+    w = relax.Var("w", relax.TensorType((96, 64), "float32"))
+    with builder.function("main", [x, w]):
+        with builder.dataflow():
+            output = builder.emit_output(relax.op.matmul(x, relax.op.permute_dims(w)))
+        builder.emit_func_output(output)
+    return builder.get()
+
+
 def assert_runs_model(program):
     for batch in (1, 5):
         x = np.random.default_rng(0).random((batch, 4, 16), np.float32)
@@ -83,10 +96,10 @@ def naming(parameters):
     return schedules.as_json(families.design(mod, as_text(parameters)).trace)
 
 
-def store_best(directory, mod, target, shapes, traces, measurement=TIME, pipeline="tvm_passes"):
+def store_best(directory, mod, target, shapes, traces, measurement=TIME, pipeline=OURS):
     """Make a directory in which, for each function named, a trace has won at each sample."""
     target = targets.resolve(target)
-    found, _ = tasks.extract(tasks.as_module(mod, target), shapes, list(traces))
+    found, _ = tasks.extract(tasks.as_module(mod, target, pipeline == STOCK), shapes, list(traces))
     with store.opened(directory, measurement) as records:
         for task in found:
             times = [1.0] * len(task.samples)

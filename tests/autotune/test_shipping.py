@@ -11,6 +11,7 @@ import tvm_passes
 from tests.autotune.helpers import (
     H100,
     assert_runs_model,
+    linear,
     model,
     naming,
     numpy_softmax,
@@ -18,15 +19,16 @@ from tests.autotune.helpers import (
     store_best,
     transpose,
 )
-from tvm_passes import autotune
+from tvm_passes import Options, autotune
 from tvm_passes.autotune import schedules, targets, tasks
 from tvm_passes.autotune.manifest import ESTIMATE, TIME
-from tvm_passes.cli import main
+from tvm_passes.cli import common, main
 from tvm_passes.execution import toolchain
 from tvm_passes.execution.build import STOCK
 from tvm_passes.execution.tensors import Sparse
 from tvm_passes.schedules.pointwise import Pointwise
 from tvm_passes.schedules.rows import RowPlan
+from tvm_passes.schedules.tilings import Tiling
 
 # No default has blocks of 64 or 512 threads.
 TRACES = {"softmax": [naming(RowPlan(64, 2, 0))], "transpose": [naming(Pointwise(512, 2, 1))]}
@@ -89,14 +91,37 @@ def test_declared_bounds_hold_for_a_tuned_function(tmp_path, emulator):
     traces = {"main": [naming(Pointwise(64, 1, 1)), naming(Pointwise(512, 2, 1))]}
     store_best(tmp_path, transpose("n", 8), emulator.target, [{"n": 1}, {"n": 100}], traces)
     func = transpose("rows", 8).with_attr("tir_var_upper_bound", {"rows": 20})
-    with tvm_passes.pass_context(
-        work_dir=tmp_path, options=tvm_passes.Options(enforce_bounds=True)
-    ):
+    with tvm_passes.pass_context(work_dir=tmp_path, options=Options(enforce_bounds=True)):
         program = compiled(emulator, func)
     x = np.random.default_rng(0).random((21, 8), np.float32)
     np.testing.assert_array_equal(program(x[:20], np.zeros((8, 20), x.dtype)).args[1], x[:20].T)
     with pytest.raises(Exception, match="rows"):
         program(x, np.zeros((8, 21), x.dtype))
+
+
+def linear_blocks(program):
+    """Checks the values, and returns the threads of each launch."""
+    x, w = (np.random.default_rng(0).random((rows, 64), np.float32) for rows in (5, 96))
+    result = program(x, w)
+    np.testing.assert_allclose(result.returned[0], x @ w.T, rtol=1e-5)
+    return [launch.block[0] for launch in result.launches]
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_latest_run_decides_whether_a_model_has_stocks_kernels_or_ours(tmp_path, emulator):
+    target, shapes = emulator.target, [{"rows": 8}]
+    tiling = naming(Tiling(16, 32, 16, 4, 4, slices=1, stages=2))
+    stocks = {"transpose": TRACES["transpose"], "matmul": [tiling]}
+    store_best(tmp_path, linear(), target, shapes, stocks, pipeline=STOCK)
+    for built in (tvm_passes.pass_context(work_dir=tmp_path), None):
+        with built or tvm_passes.pass_context():
+            mod = linear() if built else common.tuned(linear(), target, tmp_path, Options())
+            assert linear_blocks(compiled(emulator, mod)) == [512, 32]
+    (name,) = tasks.kernels(tasks.as_module(linear(), target))
+    store_best(tmp_path, linear(), target, shapes, {name: [tiling]})
+    mod = common.tuned(linear(), target, tmp_path, Options())
+    assert linear_blocks(emulator.build(mod)) == [32]
+    assert emulator.build(mod, STOCK).source == emulator.build(linear(), STOCK).source
 
 
 def parallel_trace(func):

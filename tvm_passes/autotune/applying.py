@@ -121,21 +121,21 @@ def _predates_defaults(entry: Entry) -> bool:
 def _as_tuned(
     given: tasks.Tunable, target: Target, manifest: Manifest, estimate: bool
 ) -> tvm.IRModule:
-    """The module with the kernels that the directory has the most records for.
+    """The module with the kernels that the directory's latest run has records for.
 
     The passes change some of a model's kernels. A run with `stock=True` tuned stock's kernels
     instead, and so did the release that wrote format 1.
     """
 
-    def recorded(mod: tvm.IRModule) -> int:
+    def runs(mod: tvm.IRModule) -> list[int]:
         found = (manifest.winner(func, target, estimate) for func in tasks.kernels(mod).values())
-        return sum(entry is not None for entry in found)
+        return sorted((entry.run for entry in found if entry), reverse=True)
 
     ours = tasks.as_module(given, target)
     entries = manifest.for_target(target)
     may_be_stock = any(e.pipeline == STOCK or (e.best and not e.best.times) for e in entries)
     if may_be_stock and tasks.has_graph(ours):
-        return max(ours, tasks.as_module(given, target, stock=True), key=recorded)
+        return max(ours, tasks.as_module(given, target, stock=True), key=runs)
     return ours
 
 

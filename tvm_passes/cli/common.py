@@ -24,6 +24,7 @@ from tvm_passes.execution.devices import Device
 from tvm_passes.execution.errors import cause, explained
 from tvm_passes.execution.toolchain import ToolMissing
 from tvm_passes.options import Options, activated
+from tvm_passes.pipeline.work_dir import with_flag
 from tvm_passes.tools import loading
 
 T = TypeVar("T")
@@ -122,10 +123,8 @@ def tuned(
         return mod
     if not options.schedule_kernels:
         raise ValueError("--work-dir needs ScheduleKernels, the pass that applies its schedules")
-    from tvm_passes.autotune.applying import for_command  # the tuner is slow to import
-
     with explained("--work-dir"), activated(options):
-        return for_command(mod, target, work_dir)
+        return with_flag(mod, target, work_dir)
 
 
 def load_options(path: Path | None) -> Options:

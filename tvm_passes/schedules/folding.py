@@ -17,6 +17,7 @@ from tvm.target import Target
 from tvm_passes import ir
 from tvm_passes.analysis.facts import Facts
 from tvm_passes.ir import Expr
+from tvm_passes.ir.marks import UNSCHEDULED
 from tvm_passes.options import Options
 from tvm_passes.schedules import products
 from tvm_passes.schedules.blocks import Block, Unsuited, blocks_of, need, reduces
@@ -27,7 +28,8 @@ Axes = list[int | None]
 
 def _only_block(func: tirx.PrimFunc, facts: Facts) -> Block:
     blocks = blocks_of(func, facts)
-    need(len(blocks) == 1 and len(blocks[0].stores) == 1 and "tirx.is_scheduled" not in func.attrs)
+    need(len(blocks) == 1 and len(blocks[0].stores) == 1)
+    need("tirx.is_scheduled" not in func.attrs and UNSCHEDULED not in func.attrs)
     return blocks[0]
 
 
