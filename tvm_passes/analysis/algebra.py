@@ -15,14 +15,7 @@ from tvm.ir import Var, prim
 from tvm_passes import ir
 from tvm_passes.analysis import intervals
 from tvm_passes.analysis.definitions import Definitions
-from tvm_passes.analysis.nature import (
-    DATA,
-    READS,
-    Nature,
-    buffer_parameters,
-    index_arguments,
-    sizes_from_floats,
-)
+from tvm_passes.analysis.nature import DATA, READS, Nature, buffer_parameters
 from tvm_passes.analysis.terms import Atom, Interval, Kind, Terms, monomial_order
 from tvm_passes.ir import Expr
 from tvm_passes.ir.memo import memoised
@@ -47,7 +40,6 @@ class Algebra:
     """
 
     def __init__(self, func: tirx.PrimFunc, entry: Definitions) -> None:
-        self.nature = Nature(index_arguments(func), sizes_from_floats(func))
         self.terms = memoised(self._convert)
         self._variable = memoised(self._new_variable)
         self._variables = memoised(self._find_variables)
@@ -56,6 +48,7 @@ class Algebra:
         self._entry = entry
         self._shapes: list[Any] = [buffer.shape for buffer in buffer_parameters(func)]
         dims = [n for shape in self._shapes for n in shape if type(n) is not prim.IntImm]
+        self.nature = Nature(func, dims)
         # The sizes get their atoms first, in the order of the last argument, which is the output.
         self._dimensions = dict.fromkeys(n for n in reversed(dims) if type(n) is Var)
         for n in reversed(self._dimensions):

@@ -243,10 +243,6 @@ class Facts:
             return False  # most questions end here, and a proof that fails takes far longer
         return self._prover.nonneg(value) or self._function.analyzer.nonneg(value, scope)
 
-    def may_be_nonneg(self, value: Terms) -> bool:
-        """False if a sample of the scope makes it negative. That is quicker than a failed proof."""
-        return not self._scope.samples.has_negative(value)
-
     def positive(self, value: Value) -> bool:
         return self.nonneg(self.terms(value) - 1)
 

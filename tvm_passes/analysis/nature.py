@@ -28,7 +28,7 @@ def _geometry(buffer: Var) -> list[Expr]:
     return [e for e in (*ty.shape, *ty.strides, ty.elem_offset) if e is not None]
 
 
-def index_arguments(func: tirx.PrimFunc) -> set[int]:
+def _index_arguments(func: tirx.PrimFunc) -> set[int]:
     """The addresses of the variables that are part of a shape, stride, offset or extent."""
     roots = [e for buffer in buffer_parameters(func) for e in _geometry(buffer)]
     bound: dict[int, Expr] = {}
@@ -62,13 +62,6 @@ def _is_from_float(e: Expr) -> bool:
     return type(e) is prim.Cast and ir.is_float(ir.dtype_of(e.value))
 
 
-def sizes_from_floats(func: tirx.PrimFunc) -> list[Expr]:
-    """The casts in the arguments' shapes, such as the `int64(0.8 * float32(n))` of a resize."""
-    buffers: list[Any] = buffer_parameters(func)
-    nodes = ir.subexpressions(*(n for buffer in buffers for n in buffer.shape))
-    return [e for e in nodes if _is_from_float(e) and not ir.loads(e)]
-
-
 @functools.cache
 def _call_flags(name: str | None) -> int:
     if name in (ir.IF_THEN_ELSE, ir.LIKELY, ir.PINNED):
@@ -86,15 +79,28 @@ class Nature:
     number that is equal for expressions of the same structure, whatever `keep` calls they hold.
     """
 
-    def __init__(self, index_variables: set[int], sizes: Sequence[Expr]) -> None:
-        self._sizes, self._index = sizes, index_variables
+    def __init__(self, func: tirx.PrimFunc, dimensions: Sequence[Expr]) -> None:
+        """`dimensions` are those of the function's arguments."""
+        nodes = list(ir.subexpressions(*dimensions))
+        self._func = func
+        self._dimensions = {n.__chandle__() for n in dimensions if type(n) is Var}
+        # Casts in a shape, such as the `int64(0.8 * float32(n))` of a resize.
+        self._sizes = [e for e in nodes if _is_from_float(e) and not ir.loads(e)]
         self._entry = Definitions()
         self._numbers: dict[Hashable, int] = {}
         self.flags = memoised(self._classify)
         self.identity = memoised(self._number)
 
+    @functools.cached_property
+    def _index(self) -> set[int]:
+        return _index_arguments(self._func)
+
+    def _is_index_argument(self, var: Var) -> bool:
+        """Most arguments are dimensions, which spares us a walk over the whole function."""
+        return var.__chandle__() in self._dimensions or var.__chandle__() in self._index
+
     def _is_size(self, e: Expr) -> bool:
-        """Whether `e` is one of `sizes`. It is then an index, although it is made from floats."""
+        """Whether `e` is a cast in an argument's shape. That is an index, even from a float."""
         if not self._sizes or not _is_from_float(e):
             return False
         return any(tvm_ffi.structural_equal(e, size) for size in self._sizes)
@@ -106,11 +112,11 @@ class Nature:
         flags = 0 if ir.element_of(ir.dtype_of(e)) in _INDEX_TYPES else DATA
         if kind is Var:
             if (link := at.find(e)) is None:
-                return flags if e.__chandle__() in self._index else DATA
+                return DATA if flags or not self._is_index_argument(e) else 0
             if link.source is None:
                 return flags
             return flags | self.flags(link.source, link.outer) & DATA
-        if isinstance(e, tvm.ir.Constant) or self._is_size(e):
+        if isinstance(e, tvm.ir.Constant) or (kind is prim.Cast and self._is_size(e)):
             return flags
         if kind is prim.Let:
             inside = at.with_value(e.var, e.value)

@@ -16,6 +16,7 @@ from tvm_passes.analysis.terms import Atom, Terms
 
 STEPS = 60  # eliminations for one question
 _UNBOUNDED = 2**62  # a constant bound this large comes from the atom's type, and proves nothing
+_ONE = Terms.of(1)
 
 
 def _tightened(p: Terms) -> Terms:
@@ -40,7 +41,8 @@ class Prover:
 
     def __init__(self, sizes: Iterable[Terms] = (), parent: Prover | None = None) -> None:
         self._sizes = list(sizes)
-        self._facts: dict[Atom, tuple[Terms, ...]] = dict(parent._facts) if parent else {}
+        # Under each atom, its facts with its coefficient in each, the newest last.
+        self._facts: dict[Atom, dict[Terms, Terms]] = dict(parent._facts) if parent else {}
         self.multiples: Multiples = parent.multiples if parent else Multiples()
         self._parent = parent
         self._answers: dict[Terms, bool] = {}
@@ -61,8 +63,8 @@ class Prover:
         return child
 
     def _file(self, fact: Terms) -> None:
-        if (atom := fact.lead) is not None and fact not in (known := self._facts.get(atom, ())):
-            self._facts[atom] = (fact, *known)
+        if (atom := fact.lead) is not None and fact not in (known := self._facts.get(atom, {})):
+            self._facts[atom] = known | {fact: fact.split(atom)[0]}
 
     def _learn(self, fact: Terms) -> None:
         fact = _tightened(fact)
@@ -127,31 +129,31 @@ class Prover:
 
     def _bounds(self, atom: Atom, sign: int) -> Iterator[tuple[Terms, Terms]]:
         """Facts `sign * scale * atom + rest >= 0`, each with its positive scale."""
-        t, one = atom.terms, Terms.of(1)
-        for fact in self._facts.get(atom, ()):
-            scale = fact.split(atom)[0] * sign
+        t = atom.terms
+        for fact, coefficient in reversed(self._facts.get(atom, {}).items()):
+            scale = coefficient * sign
             if self._prove(scale - 1):
                 yield fact, scale
         if abs(limit := atom.lo if sign > 0 else atom.hi) < _UNBOUNDED:
-            yield (t - limit) * sign, one
+            yield (t - limit) * sign, _ONE
         if atom.kind == ("max" if sign > 0 else "min"):
             for x in atom.args:
-                yield (t - x) * sign, one
+                yield (t - x) * sign, _ONE
         elif atom.kind in ("div", "mod"):
             x, d = atom.args
             if not self._prove(d - int(atom.data)):  # the divisor of an index is never 0
                 return
             if atom.kind == "mod":
-                yield (t if sign > 0 else d - 1 - t), one
+                yield (t if sign > 0 else d - 1 - t), _ONE
                 if sign < 0 and self._divides(d, x):
-                    yield -t, one
+                    yield -t, _ONE
                 if sign < 0 and self._prove(x):
-                    yield x - t, one
+                    yield x - t, _ONE
                 return
             lost = 0 if self._divides(d, x) else d - 1  # the most that rounding down takes off
             yield (d * t + lost - x if sign > 0 else x - d * t), d
             if d.constant is None and self._prove(x):
-                yield (t if sign > 0 else x - t), one
+                yield (t if sign > 0 else x - t), _ONE
 
     def _divides(self, d: Terms, x: Terms) -> bool:
         unit = d.constant

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator
 from typing import Any, Literal
 
@@ -60,8 +61,7 @@ class Atom:
 Monomial = tuple[Atom, ...]  # by falling rank; an atom may repeat
 
 
-def _rank(atom: Atom) -> int:
-    return atom.rank
+_rank = operator.attrgetter("rank")
 
 
 def monomial_order(monomial: Monomial) -> list[int]:
@@ -188,7 +188,7 @@ class Terms:
     @property
     def lead(self) -> Atom | None:
         """The atom of the highest rank."""
-        return max((m[0] for m in self.items if m), key=_rank, default=None)
+        return max([m[0] for m in self.items if m], key=_rank, default=None)
 
     @property
     def interval(self) -> Interval:
@@ -198,8 +198,12 @@ class Terms:
             for monomial, c in self.items.items():
                 low = high = c
                 for atom in monomial:
-                    corners = (low * atom.lo, low * atom.hi, high * atom.lo, high * atom.hi)
-                    low, high = min(corners), max(corners)
+                    if atom.lo >= 0:  # nearly every atom, and then each end has one candidate
+                        low *= atom.lo if low >= 0 else atom.hi
+                        high *= atom.hi if high >= 0 else atom.lo
+                    else:
+                        corners = (low * atom.lo, low * atom.hi, high * atom.lo, high * atom.hi)
+                        low, high = min(corners), max(corners)
                 lo, hi = lo + low, hi + high
             self._interval = lo, hi
         return self._interval

@@ -87,7 +87,9 @@ class Rewriter(Mutator):
 
     def _finds_rules(self, e: Expr) -> bool:
         """Whether some rule is for the kind of `e`, or of a node under it."""
-        return type(e) in self._rules or any(map(self._has_rules, ir.children(e)))
+        if type(e) in self._rules:
+            return True
+        return any(type(x) not in self._leaves and self._has_rules(x) for x in ir.children(e))
 
     def expr(self, e: Expr, facts: Facts) -> Expr:
         if type(e) in self._leaves or not (self._on_exprs and self._has_rules(e)):

@@ -88,7 +88,7 @@ class Workers(abc.ABC):
 
     @abc.abstractmethod
     def layout(self, operand: Operand, side: int, lanes: int) -> Layout:
-        """The layout of a tile that has `side` elements on the outer axis, loaded `lanes` at a time."""
+        """The layout of a tile with `side` elements on the outer axis, loaded `lanes` at a time."""
 
     @abc.abstractmethod
     def multiply(self, left: Cells, right: Cells) -> Stmt:

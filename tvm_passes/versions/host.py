@@ -66,8 +66,7 @@ class Host(Computable):
         waiting = sorted((v + c for v, c in largest.items()), key=self._estimate, reverse=True)
         while waiting and len(kept) < _MOST_SEPARATE:
             m, implied = waiting.pop(0), (Terms.of(INT32_MAX), *kept[:_CANDIDATES])
-            gaps = (limit - m for limit in implied)
-            if not any(self.facts.nonneg(gap) for gap in gaps if self.facts.may_be_nonneg(gap)):
+            if not any(self.facts.less_equal(m, limit) for limit in implied):
                 kept.append(m)
         for m in (*kept, *self._merged(waiting)):
             self.require(Condition.at_most(self.value(m - m.offset), INT32_MAX - m.offset))
