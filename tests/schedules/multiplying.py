@@ -11,20 +11,18 @@ from tvm_passes.execution import toolchain
 SIZES = {name: tirx.Var(name, "int64") for name in "bmnk"}
 
 
-def product(left, right, dtype, out=None, after=None, **constants):
-    """`out[..., m, n] = after(sum over k)`. An operand is a string of its axes, such as "bkm"."""
+def product(left, right, dtype, **constants):
+    """`out[..., m, n] = the sum over k`. An operand is a string of its axes, such as "bkm"."""
     sizes = SIZES | {name: tirx.const(n, "int64") for name, n in constants.items()}
     a, b = (te.placeholder([sizes[x] for x in axes], dtype, axes) for axes in (left, right))
-    k, axes, out = te.reduce_axis((0, sizes["k"]), "k"), output_axes(left, right), out or dtype
+    k, axes = te.reduce_axis((0, sizes["k"]), "k"), output_axes(left, right)
 
     def total(*indices):
         at = dict(zip(axes, indices, strict=True), k=k)
-        x, y = a(*map(at.get, left)), b(*map(at.get, right))
-        return te.sum(x.astype(out) * y.astype(out), k)
+        return te.sum(a(*map(at.get, left)) * b(*map(at.get, right)), k)
 
     result = te.compute([sizes[x] for x in axes], total, "product")
-    more = [result] if after is None else after(result)
-    return tvm.IRModule({"main": te.create_prim_func([a, b, *more])})
+    return tvm.IRModule({"main": te.create_prim_func([a, b, result])})
 
 
 def output_axes(left, right):

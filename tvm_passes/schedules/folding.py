@@ -117,6 +117,5 @@ def fold_copies(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     folder = _Folder(mod, target)
     for name, func in mod.functions_items():
         if isinstance(func, relax.Function):
-            new = relax.analysis.remove_all_unused(folder.visit_expr(func))
-            folder.builder_.update_func(name, new)
-    return folder.builder_.get() if folder.changed else mod
+            folder.builder_.update_func(name, folder.visit_expr(func))
+    return relax.transform.DeadCodeElimination()(folder.builder_.get()) if folder.changed else mod
