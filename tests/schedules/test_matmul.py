@@ -152,7 +152,7 @@ def test_every_tiling_fits_shared_memory(arch, limit):
         mod = product("mk", "nk", dtype, n=4096, k=4096)
         facts = Facts.at_entry(mod["main"], None, target_of(arch))
         found = tilings.candidates(products.read(mod["main"], facts))
-        for tiling in {*found[:3], *found[::40]}:
+        for tiling in {*found[:3], *found[::7]}:
             text = with_tiling(mod, lambda _, tiling=tiling: tiling, arch).script()
             counts = re.findall(r"memory_\w+ = T.alloc_buffer\(\((\d+),", text)
             assert max(map(int, counts)) * np.dtype(dtype).itemsize <= limit * 1024, tiling

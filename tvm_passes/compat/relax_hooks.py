@@ -49,6 +49,7 @@ def run_after_legalizing(make: Callable[[], Pass]) -> None:
 @functools.cache
 def run_on_cuda_before(make: Callable[[], Pass], anchor: str) -> None:
     """Installs a hook that runs `make()` before `anchor`, only in Relax's default CUDA pipeline."""
+    from tvm.relax.backend import cuda
     from tvm.relax.backend.cuda import pipeline
 
     stock = pipeline.legalize_passes
@@ -59,4 +60,4 @@ def run_on_cuda_before(make: Callable[[], Pass], anchor: str) -> None:
             passes.insert([step.info.name for step in passes].index(anchor), make())
         return passes
 
-    pipeline.legalize_passes = legalize_passes
+    pipeline.legalize_passes = cuda.legalize_passes = legalize_passes

@@ -22,7 +22,7 @@ from tvm_passes.schedules import threads, tilings
 from tvm_passes.schedules.blocks import product_of, with_host_code
 from tvm_passes.schedules.host_values import HostValues
 from tvm_passes.schedules.products import Product
-from tvm_passes.schedules.tilings import KIB, Tiling, defaults, fitted
+from tvm_passes.schedules.tilings import Tiling, defaults, fitted
 from tvm_passes.schedules.transfers import Loader, Span, Vectors, Writer
 from tvm_passes.schedules.workers import Cells, Workers, workers_for
 from tvm_passes.versions import launches
@@ -90,7 +90,7 @@ class _Kernel:
         rows = Span(product.rows, down * tiling.rows, tiling.rows)
         columns = Span(product.columns, across * tiling.columns, tiling.columns)
         tiles, loop = self._main_loop(workers, rows, columns, thread)
-        room = max(_bytes(tiles), 32 * KIB)
+        room = max(_bytes(tiles), tilings.BAND_BYTES)
         sums, ending = self._ending(workers, rows, columns, thread, room)
         # The sums take over the memory of the operands. CUDA wants all the kernels of a module to
         # give one name of dynamic shared memory one type, so the type is part of the name.
@@ -146,11 +146,11 @@ class _Kernel:
     ) -> tuple[Var, Stmt]:
         """The shared memory for a band of sums, about `room` bytes at most, and the stores."""
         tiling, writer, bands = self._tiling, self._writer, 1
-        whole = tiling.slices * tiling.rows * tiling.columns * ir.bytes_of(writer.dtype)
+        pitch = tiling.columns + workers.padding
+        whole = tiling.slices * tiling.rows * pitch * ir.bytes_of(writer.dtype)
         while bands < workers.row_groups and whole // bands > room:
             bands *= 2
         height, groups = tiling.rows // bands, workers.row_groups // bands
-        pitch = tiling.columns + workers.padding
         sums = _shared("band", tiling.slices * height * pitch, writer.dtype)
 
         def cells(part: Expr) -> Cells:

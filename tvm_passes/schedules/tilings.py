@@ -10,6 +10,7 @@ from tvm_passes.intrinsics.ptx import ASYNCHRONOUS_SINCE
 from tvm_passes.schedules.products import Axis, Product
 
 KIB = 1024
+BAND_BYTES = 36 * KIB  # of shared memory that the sums may take, even if the operands take less
 FEWEST_THREADS = 128  # in a block, unless its tile is too small to give them all work
 
 
@@ -159,6 +160,12 @@ def candidates(product: Product) -> list[Tiling]:
         sums = tiling.own_rows * tiling.own_columns // kind.worker
         loads = (tiling.rows + tiling.columns) * tiling.depth // threads
         arithmetic = sums * tiling.depth // tiling.slices
-        if 16 <= sums <= 128 and 8 <= loads <= 128 and arithmetic <= 512 * least:
+        band = tiling.workers * least * tiling.own_columns * ir.bytes_of("float32")
+        if (
+            band <= BAND_BYTES
+            and 16 <= sums <= 128
+            and 8 <= loads <= 128
+            and arithmetic <= 512 * least
+        ):
             found.append(tiling)
     return list(dict.fromkeys(fitted(tiling, product) for tiling in found))
