@@ -97,9 +97,7 @@ def as_module(mod: Tunable, target: Target, stock: bool = False) -> tvm.IRModule
     context = activated(None) if stock else pass_context(config=dict(PassContext.current().config))
     with target, context, work_dir.using(None):
         steps = relax.pipeline.library_dispatch_passes(target)
-        # `pass_context()` adds its own steps to CUDA's list, and only in that module.
-        pipeline = relax.backend.cuda.pipeline if target.kind.name == "cuda" else relax.pipeline
-        steps += pipeline.legalize_passes(target)
+        steps += relax.pipeline.legalize_passes(target)
         return tvm.transform.Sequential([s for s in steps if s.info.name not in _SCHEDULING])(mod)
 
 
