@@ -56,7 +56,7 @@ class _Kernel:
         self, product: Product, tiling: Tiling, loaders: list[Loader], vectors: Vectors
     ) -> None:
         self._product, self._tiling, self._loaders = product, tiling, loaders
-        self._writer = Writer(product, vectors, tiling.slices)
+        self._writer = Writer(product, vectors, tiling)
         self._threads = tiling.workers * defaults(product).worker
         self._steps = threads.pieces(product.depth.size, tiling.depth)
         self.conditions = [*(c for x in loaders for c in x.conditions), *self._writer.conditions]
@@ -166,7 +166,7 @@ class _Kernel:
             stores = writer.write(span, columns, thread, self._threads, cells)
             return ir.seq([threads.barrier(), spills, threads.barrier(), stores])
 
-        return sums, threads.serial("band", ir.const(bands, "int32"), body)
+        return sums, threads.rolled("band", bands, body)
 
 
 def _shared(name: str, count: int, dtype: str) -> Var:
@@ -199,7 +199,9 @@ def _plans(
         return fitted(kind.large if is_direct else kind.scalar, product)
 
     small, best = fitted(kind.small, product), large(Vectors.ALL)
-    few_rows = [Condition.at_most(product.rows.size, FEW_ROWS)]
+    # The tiles for few rows also serve a product so small that others would leave the card idle.
+    is_thin = product.rows.size - FEW_ROWS, _blocks(product, small) - kind.few_blocks
+    few_rows = [Condition.at_most(tirx.min(*is_thin), 0)]
     few_blocks = [Condition.at_most(_blocks(product, best), kind.enough_blocks - 1)]
     plans = [
         _Plan("few_rows", fitted(kind.few_rows, product), Vectors.CERTAIN, few_rows),

@@ -59,6 +59,8 @@ class Defaults:
     """For decoding, where the time goes into reading the right operand once."""
     scalar: Tiling
     """In place of `large` where loads pass through registers, which leaves fewer for the sums."""
+    few_blocks: int
+    """Up to this many small tiles, those for few rows are used."""
     enough_blocks: int
     """From this many large tiles on, small ones are not used."""
     least: int
@@ -73,6 +75,7 @@ TENSOR_CORES = Defaults(
     small=Tiling(64, 64, 64, 32, 32, slices=1, stages=4),
     few_rows=Tiling(16, 32, 256, 16, 32, slices=8, stages=4),
     scalar=Tiling(128, 128, 32, 64, 32, slices=1, stages=2),
+    few_blocks=16,
     enough_blocks=100,  # about one for each multiprocessor
     least=16,
     worker=32,
@@ -82,6 +85,7 @@ REGISTERS = Defaults(
     small=Tiling(64, 64, 32, 8, 8, slices=2, stages=2),
     few_rows=Tiling(8, 32, 256, 8, 4, slices=32, stages=2, unroll=4),
     scalar=Tiling(128, 128, 8, 8, 8, slices=1, stages=2),
+    few_blocks=64,  # about half of a large card
     enough_blocks=400,  # about three each, since small tiles lose little here
     least=4,
     worker=1,

@@ -19,6 +19,7 @@ from tvm_passes.schedules.contiguity import Contiguity
 from tvm_passes.schedules.elements import Store, registers
 from tvm_passes.schedules.products import Axis, Operand, Product
 from tvm_passes.schedules.staging import Kind, Staging, widest_element
+from tvm_passes.schedules.tilings import Tiling
 from tvm_passes.schedules.turns import REGISTER, Work, in_turns
 from tvm_passes.schedules.workers import TRANSPOSED_RUN, Cells
 from tvm_passes.versions.conditions import Condition
@@ -162,11 +163,11 @@ class Writer:
     each register.
     """
 
-    def __init__(self, product: Product, vectors: Vectors, slices: int) -> None:
-        self._facts, self._slices = product.facts, slices
+    def __init__(self, product: Product, vectors: Vectors, tiling: Tiling) -> None:
+        self._facts, self._slices, self._unroll = product.facts, tiling.slices, tiling.unroll
         total = ir.dtype_of(product.total)
         # A whole sum is rounded before it goes through shared memory, which halves the traffic.
-        self.dtype = total if slices == 1 else "float32"
+        self.dtype = total if tiling.slices == 1 else "float32"
         self._totals = registers("totals", 32, self.dtype)
         value = ir.cast(total, tirx.BufferLoad(self._totals, [REGISTER]))
         stores = [
@@ -189,7 +190,7 @@ class Writer:
         lanes, facts = self.lanes, self._facts
         in_a_row = columns.length // lanes
         total = rows.length * in_a_row
-        turns = min(-(-total // count), 4 if lanes > 1 else 8)
+        turns = min(-(-total // count), 4 if lanes > 1 else 8, self._unroll)
         part = registers("part", lanes, self.dtype)
 
         def piece(number: Expr) -> Stmt:
@@ -226,5 +227,5 @@ class Writer:
             stores = in_turns(self._staging, turns, position, inside)
             return ir.seq([tirx.AllocBuffer(self._totals), gathers, stores])
 
-        code = threads.serial("piece", ir.const(-(-total // (count * turns)), "int32"), piece)
+        code = threads.rolled("piece", -(-total // (count * turns)), piece)
         return threads.when(thread < total, code) if total < count else code
