@@ -16,6 +16,7 @@ from tvm_passes import Options
 from tvm_passes.autotune import families, schedules, store, targets, tasks
 from tvm_passes.autotune.manifest import TIME, Best
 from tvm_passes.execution.build import OURS, STOCK
+from tvm_passes.options import activated
 from tvm_passes.schedules.parameters import as_text
 
 ROOT = Path(__file__).parents[2]
@@ -96,14 +97,18 @@ def naming(parameters):
     return schedules.as_json(families.design(mod, as_text(parameters)).trace)
 
 
-def store_best(directory, mod, target, shapes, traces, measurement=TIME, pipeline=OURS):
+def store_best(
+    directory, mod, target, shapes, traces, measurement=TIME, pipeline=OURS, options=None
+):
     """Make a directory in which, for each function named, a trace has won at each sample."""
-    target = targets.resolve(target)
-    found, _ = tasks.extract(tasks.as_module(mod, target, pipeline == STOCK), shapes, list(traces))
+    target, options = targets.resolve(target), options or Options()
+    with activated(options):
+        mod = tasks.as_module(mod, target, pipeline == STOCK)
+    found, _ = tasks.extract(mod, shapes, list(traces))
     with store.opened(directory, measurement) as records:
         for task in found:
             times = [1.0] * len(task.samples)
-            entry = records.enter(task, target, pipeline, Options())
+            entry = records.enter(task, target, pipeline, options)
             records.set_best(entry, Best(1.0, traces[task.name], times, times))
 
 

@@ -1,12 +1,14 @@
 """A failure of the machine uses up no trial."""
 
+import errno
 import itertools
+import resource
 
 import pytest
 
 from tests.autotune.helpers import finished, scores, transpose
 from tvm_passes import autotune
-from tvm_passes.autotune import jobs
+from tvm_passes.autotune import jobs, report, store
 from tvm_passes.autotune.schedules import UNTUNED
 from tvm_passes.execution.pool import Pool
 
@@ -58,6 +60,35 @@ def test_the_run_stops_and_a_later_one_has_the_whole_budget(
     assert list(map(len, scores(tmp_path))) == [1]
     tune(tmp_path, 3)
     assert list(map(len, scores(tmp_path))) == [1, 1, 1]
+
+
+def test_a_limit_on_the_size_of_files_is_not_the_candidates_fault(tmp_path, monkeypatch):
+    """The real compiler meets it, and the default is still built without one."""
+    call = Pool.call
+
+    def limited(job, *args):
+        resource.setrlimit(
+            resource.RLIMIT_FSIZE, (8192, resource.getrlimit(resource.RLIMIT_FSIZE)[1])
+        )
+        return job(*args)  # it fails, and so this process is replaced
+
+    def call_limited(self, timeout, job, *args):
+        return call(self, timeout, *[limited] * builds_a_candidate(job, args), job, *args)
+
+    monkeypatch.setattr(Pool, "call", call_limited)
+    with pytest.raises(autotune.TuningError, match=r"machine has failed.*File (size|too large)"):
+        tune(tmp_path, 2)
+    assert list(map(len, scores(tmp_path))) == [1]
+
+
+@pytest.mark.parametrize("place", [(store.Store, "enter"), (store.Store, "add"), (report, "draw")])
+def test_a_full_disk_under_the_directory_is_a_tuning_error(tmp_path, monkeypatch, place):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(*place, full)
+    with pytest.raises(autotune.TuningError, match=r"No space left on device.*run again"):
+        tune(tmp_path, 1)
 
 
 def test_a_failure_that_does_not_come_again_is_not_stored(tmp_path, monkeypatch):

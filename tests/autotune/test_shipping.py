@@ -1,6 +1,7 @@
 """A directory reaches a build through `apply`, `pass_context(work_dir=...)` and --work-dir."""
 
 import json
+import re
 import warnings
 
 import numpy as np
@@ -24,7 +25,7 @@ from tvm_passes.autotune import schedules, targets, tasks
 from tvm_passes.autotune.manifest import ESTIMATE, TIME
 from tvm_passes.cli import common, main
 from tvm_passes.execution import toolchain
-from tvm_passes.execution.build import STOCK
+from tvm_passes.execution.build import STOCK, build, cuda_source
 from tvm_passes.execution.tensors import Sparse
 from tvm_passes.schedules.pointwise import Pointwise
 from tvm_passes.schedules.rows import RowPlan
@@ -154,6 +155,73 @@ def test_estimates_are_used_with_a_warning_and_never_beside_times(tmp_path, emul
         store_best(tmp_path, model(), emulator.target, BATCH, {"softmax": TRACES["softmax"]}, TIME)
         with pytest.warns(UserWarning, match="no timed record .* transpose"):
             assert 512 not in threads(emulator.build(model()))
+
+
+SM_90 = {"kind": "cuda", "arch": "sm_90"}
+X86 = {"kind": "llvm", "mtriple": "x86_64-linux-gnu"}
+
+
+@pytest.mark.parametrize(
+    ("tuned_for", "built_for", "difference"),
+    [
+        (SM_90, SM_90 | {"arch": "sm_90a"}, None),  # "cuda" on an H100, for us and for TVM
+        (H100, SM_90, None),
+        (SM_90, H100, None),
+        (SM_90, SM_90 | {"arch": "sm_89"}, "arch sm_90 and not sm_89"),
+        (SM_90, SM_90 | {"max_num_threads": 256}, "max_num_threads 1024 and not 256"),
+        (SM_90, "llvm", "kind cuda and not llvm"),
+        (X86 | {"mcpu": "skylake"}, X86, "mcpu skylake and not unset"),
+    ],
+)
+def test_a_record_serves_each_spelling_of_its_gpu_and_no_other_target(
+    tmp_path, tuned_for, built_for, difference
+):
+    store_best(tmp_path, transpose(8, 8), tuned_for, [], {"main": [schedules.UNTUNED]})
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        applied = autotune.apply(transpose(8, 8), built_for, tmp_path)
+    assert applied.tuned == (() if difference else ("main",))
+    told = [str(warning.message).partition("its latest run had ")[2] for warning in caught]
+    assert told == ([difference] if difference else [])
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_build_takes_its_own_spelling_of_the_gpu_before_a_later_run_for_another(tmp_path):
+    def blocks(target):
+        with tvm_passes.pass_context(work_dir=tmp_path):
+            source = cuda_source(build(transpose(64, 64), tvm.target.Target(target)))
+        return re.findall(r"__launch_bounds__\((\d+)\)", source)[0]
+
+    for target, count in [(SM_90, 64), (H100, 512)]:
+        store_best(
+            tmp_path, transpose(64, 64), target, [], {"main": [naming(Pointwise(count, 1, 1))]}
+        )
+    assert [blocks(SM_90), blocks(SM_90 | {"arch": "sm_90a"})] == ["64", "512"]
+
+
+def test_a_run_without_schedule_kernels_applies_to_the_kernels_that_it_tuned(tmp_path):
+    traces, options = {"matmul": [schedules.UNTUNED]}, Options(schedule_kernels=False)
+    store_best(tmp_path, linear(), H100, [{"rows": 8}], traces, options=options)
+    with pytest.warns(UserWarning, match="of: transpose$"):
+        assert autotune.apply(linear(), H100, tmp_path).tuned == ("matmul",)
+
+
+@pytest.mark.slow
+def test_builds_whose_runs_fused_a_model_differently_are_compared(tmp_path):
+    def compare(*folders):
+        builds = {name: autotune.Build(work_dir=tmp_path / name) for name in folders}
+        return autotune.compare(linear(), H100, builds, shapes=shapes, runner="estimate", rounds=1)
+
+    (folded,) = tasks.kernels(tasks.as_module(linear(), targets.resolve(H100)))
+    shapes, default = [{"rows": 8}], [schedules.UNTUNED]
+    stocks = dict.fromkeys(["matmul", "transpose"], default)
+    store_best(tmp_path / "stock", linear(), H100, shapes, stocks, ESTIMATE, STOCK)
+    store_best(tmp_path / "ours", linear(), H100, shapes, {folded: default}, ESTIMATE)
+    store_best(tmp_path / "other", model(), H100, BATCH, TRACES, ESTIMATE)
+    assert compare("stock").keys() == stocks.keys()
+    with pytest.warns(UserWarning, match=f"stock has no record of {folded} .* measured untuned"):
+        assert compare("stock", "ours").keys() == {folded}
+    with pytest.raises(autotune.TuningError, match="other has no record"):
+        compare("other")
 
 
 def test_a_directory_that_is_none_is_refused_at_once(tmp_path):

@@ -289,6 +289,7 @@ def test_a_manifest_that_cannot_be_read_is_refused_and_left_alone(directory, man
         (["tasks", 0, "target", "kind"], "tasks[0].target.kind"),
         (["tasks", 0, "samples", 1, "weight"], "tasks[0].samples[1].weight"),
         (["tasks", 0, "best", "trace"], "tasks[0].best.trace"),
+        (["tasks", 0, "function", "nodes"], "tasks[0].function.nodes"),
     ],
 )
 @pytest.mark.parametrize("problem", ["is missing", "has the wrong type"])
@@ -303,6 +304,49 @@ def test_a_bad_field_is_named_with_its_file(directory, path, field, problem):
     with pytest.raises(autotune.TuningError) as error:
         autotune.apply(transpose(), TARGET, directory)
     assert str(error.value) == f"{manifest} is damaged: the field {field} {problem}"
+
+
+def edit_first_task(directory, edit):
+    manifest = directory / "tvm_passes.json"
+    document = json.loads(manifest.read_text())
+    edit(document["tasks"][0])
+    manifest.write_text(json.dumps(document))
+
+
+@pytest.mark.parametrize(
+    ("edit", "field"),
+    [
+        (lambda task: task["samples"].clear(), "samples"),
+        (lambda task: task["samples"][0]["sizes"].pop(), "samples"),
+        (lambda task: task["samples"].append(task["samples"][0]), "samples"),
+        (lambda task: task["best"]["trace"].pop(), "best"),
+    ],
+)
+def test_a_list_with_the_wrong_items_is_named_with_its_file(directory, edit, field):
+    edit_first_task(directory, edit)
+    with pytest.raises(autotune.TuningError, match=rf"json is damaged: .* tasks\[0\]\.{field} "):
+        autotune.apply(transpose(), TARGET, directory)
+
+
+def test_a_best_that_no_longer_replays_loses_no_build_and_tuning_replaces_it(directory):
+    edit_first_task(directory, lambda task: task["best"]["trace"][0].pop(0))
+    with pytest.warns(UserWarning, match="schedule of main in .*json does not apply"):
+        applied = autotune.apply(transpose(), TARGET, directory)
+    assert applied.missing == ("main",)
+    assert_transposes(applied.mod)
+    with pytest.warns(UserWarning, match="main no longer works, and is dropped"):
+        assert autotune.tune(transpose(), TARGET, directory, 5, shapes=SHAPES).trials == 5
+    assert autotune.apply(transpose(), TARGET, directory).tuned == ("main",)
+
+
+def test_one_more_trial_times_every_best_of_format_1_against_its_default(tmp_path):
+    mod = tvm.IRModule({"scale": scale(4, 8), "transpose": transpose(4, 8)})
+    with store.opened(tmp_path, TIME) as records:
+        for name in ("scale", "transpose"):
+            records.set_best(entry := enter(records, mod[name], shapes=[]), Best(1.0, [UNTUNED]))
+            records.add(entry, Trial(UNTUNED, (1.0,)))
+    results = autotune.tune(mod, TARGET, tmp_path, 3).results
+    assert [result.tuned < 1 for result in results] == [True, True]
 
 
 def test_a_database_from_stock_tvm_is_refused_and_left_alone(directory):

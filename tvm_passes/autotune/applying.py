@@ -10,7 +10,8 @@ from tvm.target import Target
 
 from tvm_passes.autotune import schedules, targets, tasks
 from tvm_passes.autotune.manifest import TIME, Entry, Manifest
-from tvm_passes.execution.build import OURS, STOCK
+from tvm_passes.execution.build import OURS
+from tvm_passes.execution.errors import cause
 from tvm_passes.rewriting.passes import prim_funcs, with_functions
 from tvm_passes.schedules import unscheduled
 
@@ -84,24 +85,29 @@ def _looked_up(
 ) -> tuple[tvm.IRModule, dict[str, tirx.PrimFunc], dict[str, tirx.PrimFunc]]:
     """A module of kernels, the tuned form of those that have a record, and those that have none."""
     mod, tuned, missing = _as_tuned(given, target, manifest, estimate), {}, {}
-    unproven = []
+    unrecorded, unproven = [], []
     if tasks.has_graph(mod):  # the build fuses again, and would make kernels that have no record
         kept_apart = {var: func.with_attr("op_pattern", _OPAQUE) for var, func in prim_funcs(mod)}
         mod = with_functions(mod, kept_apart)
     for name, func in tasks.kernels(mod).items():
         if tasks.why_not_tunable(func):
             continue
-        if entry := manifest.winner(func, target, estimate):
+        if (entry := manifest.winner(func, target, estimate)) is None:
+            missing[name] = func
+            unrecorded.append(name)
+            continue
+        try:
             stored = entry.task.func
             tuned[name] = schedules.by_size(stored, entry.traces, target, entry.pipeline, like=func)
-            if _predates_defaults(entry):
-                unproven.append(name)
-        else:
+        except Exception as error:  # TVM has no one class for a trace that does not replay
             missing[name] = func
-    if missing:
-        kind, names = "estimated" if estimate else "timed", ", ".join(missing)
-        where = manifest.path.parent
-        warnings.warn(f"{where} has no {kind} record for this target of: {names}", stacklevel=3)
+            problem = f"the schedule of {name} in {manifest.path} does not apply: {cause(error)}"
+            warnings.warn(f"tvm_passes: {problem}. It keeps its default", stacklevel=3)
+            continue
+        if _predates_defaults(entry):
+            unproven.append(name)
+    if unrecorded:
+        warnings.warn(_no_record(manifest, target, estimate, unrecorded), stacklevel=3)
     if estimate and tuned:
         warnings.warn("these schedules rest on an estimate, and were never timed", stacklevel=3)
     if unproven:
@@ -109,6 +115,18 @@ def _looked_up(
         advice = "tune again with more trials to keep the faster"
         warnings.warn(f"the default may now beat the schedule of {names}; {advice}", stacklevel=3)
     return mod, tuned, missing
+
+
+def _no_record(manifest: Manifest, target: Target, estimate: bool, names: list[str]) -> str:
+    kind = "estimated" if estimate else "timed"
+    words = f"{manifest.path.parent} has no {kind} record for this target of: {', '.join(names)}"
+    if manifest.for_target(target) or not manifest.entries:
+        return words
+    own, other = targets.identity(target), max(manifest.entries, key=lambda e: e.run).target
+    keys = ["kind"] if own["kind"] != other["kind"] else sorted(own.keys() | other.keys())
+    pairs = [(key, other.get(key, "unset"), own.get(key, "unset")) for key in keys]
+    differences = [f"{key} {stored} and not {now}" for key, stored, now in pairs if stored != now]
+    return f"{words}; its latest run had {', '.join(differences)}"
 
 
 def _predates_defaults(entry: Entry) -> bool:
@@ -123,8 +141,7 @@ def _as_tuned(
 ) -> tvm.IRModule:
     """The module with the kernels that the directory's latest run has records for.
 
-    The passes change some of a model's kernels. A run with `stock=True` tuned stock's kernels
-    instead, and so did the release that wrote format 1.
+    The passes change some of a model's kernels. Some runs tuned stock's kernels instead.
     """
 
     def runs(mod: tvm.IRModule) -> list[int]:
@@ -133,8 +150,7 @@ def _as_tuned(
 
     ours = tasks.as_module(given, target)
     entries = manifest.for_target(target)
-    may_be_stock = any(e.pipeline == STOCK or (e.best and not e.best.times) for e in entries)
-    if may_be_stock and tasks.has_graph(ours):
+    if any(entry.may_be_of_stocks_kernels for entry in entries) and tasks.has_graph(ours):
         return max(ours, tasks.as_module(given, target, stock=True), key=runs)
     return ours
 

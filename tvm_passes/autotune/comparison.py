@@ -3,14 +3,18 @@
 import dataclasses
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
+
+import tvm
+from tvm import tirx
 
 from tvm_passes.autotune import runners, tasks
 from tvm_passes.autotune.errors import TuningError
 from tvm_passes.autotune.jobs import Recipe
-from tvm_passes.autotune.manifest import ESTIMATE, Manifest
+from tvm_passes.autotune.manifest import ESTIMATE, Entry, Manifest
 from tvm_passes.autotune.schedules import UNTUNED
 from tvm_passes.autotune.targets import TargetLike
 from tvm_passes.autotune.tuner import pipeline_and_options
@@ -52,10 +56,10 @@ def compare(
         closing(runners.create(runner, target, timeout)) as scorer,
     ):
         scorer.start(Path(scratch, "libraries"))
-        found, _ = tasks.extract(tasks.as_module(mod, scorer.target), shapes, functions)
-        for task in found:
+        kernels, others = _kernels(mod, builds.values(), scorer)
+        for task in tasks.extract(kernels, shapes, functions)[0]:
             programs: list[Program] = []
-            built = scorer.build_all([_recipe(task, build, scorer) for build in builds.values()])
+            built = scorer.build_all([_recipe(task, b, scorer, others) for b in builds.values()])
             try:
                 for label, program in zip(builds, built, strict=True):
                     doing = f"{task.name}, {label}"
@@ -75,11 +79,45 @@ def compare(
     return scores
 
 
-def _recipe(task: tasks.Task, build: Build, runner: runners.Runner) -> Recipe:
+def _kernels(
+    mod: tasks.Tunable, builds: Collection[Build], runner: runners.Runner
+) -> tuple[tvm.IRModule, list[tirx.PrimFunc]]:
+    """The module to compare, and the kernels that only its other form has.
+
+    The passes fuse some models in another way than stock. Theirs is compared, unless the
+    directories have fewer records missing for stock's.
+    """
+    ours = tasks.as_module(mod, runner.target)
+    tuned = [build for build in builds if build.work_dir is not None]
+    if not tuned or not tasks.has_graph(ours):
+        return ours, []
+
+    def missing(form: tvm.IRModule) -> int:
+        funcs = tasks.kernels(form).values()
+        return sum(not _record(func, build, runner) for func in funcs for build in tuned)
+
+    chosen, other = sorted([ours, tasks.as_module(mod, runner.target, stock=True)], key=missing)
+    own = tasks.kernels(chosen).values()
+    others = tasks.kernels(other).values()
+    return chosen, [f for f in others if not any(tasks.same_function(f, g) for g in own)]
+
+
+def _record(func: tirx.PrimFunc, build: Build, runner: runners.Runner) -> Entry | None:
+    if build.work_dir is None:
+        return None
+    return Manifest.of(build.work_dir).winner(func, runner.target, runner.measurement == ESTIMATE)
+
+
+def _recipe(
+    task: tasks.Task, build: Build, runner: runners.Runner, others: Sequence[tirx.PrimFunc]
+) -> Recipe:
     func, traces = task.func, dict.fromkeys(task.samples, UNTUNED)
-    if build.work_dir is not None:
-        estimate = runner.measurement == ESTIMATE
-        if (entry := Manifest.of(build.work_dir).winner(func, runner.target, estimate)) is None:
-            raise TuningError(f"{build.work_dir} has no record of {task.name} for this target")
+    if entry := _record(func, build, runner):
         func, traces = entry.task.func, entry.traces
+    elif build.work_dir is not None:
+        problem = f"{build.work_dir} has no record of {task.name} for this target"
+        if not any(_record(other, build, runner) for other in others):
+            raise TuningError(problem)
+        reason = "its run fused the model in another way"
+        warnings.warn(f"{problem}, since {reason}; it is measured untuned", stacklevel=2)
     return Recipe(func, traces, runner.target, *pipeline_and_options(build.stock, build.options))

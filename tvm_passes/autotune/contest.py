@@ -7,7 +7,9 @@ that playoff changes the result.
 
 import json
 import threading
+import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 
 from tvm_passes.autotune import ranges
 from tvm_passes.autotune.errors import machine_failed
@@ -16,6 +18,7 @@ from tvm_passes.autotune.manifest import Best, Entry
 from tvm_passes.autotune.runners import Runner, WrongOutput
 from tvm_passes.autotune.schedules import UNTUNED, TraceJSON
 from tvm_passes.execution.devices import Program
+from tvm_passes.execution.errors import cause
 from tvm_passes.execution.pool import TrialFailed
 from tvm_passes.options import Options
 
@@ -41,18 +44,38 @@ class Contest:
     def open(self) -> Best:
         """Build the default and the stored best, and measure them unless their times are stored.
 
-        Raises TrialFailed if that fails twice. No candidate can be checked then.
+        Raises TrialFailed if the default fails twice. No candidate can be checked then. A stored
+        schedule that fails twice is dropped, with a warning.
         """
-        try:
-            return self._open()
-        except TrialFailed:  # a server may have died
-            return self._open()
+        stored = {json.dumps(t): t for t in (UNTUNED, *(self.best.traces if self.best else ()))}
+        with suppress(TrialFailed):  # a server may have died
+            for key, trace in stored.items():
+                if key not in self._holders:
+                    self._holders[key] = self._runner.build(self.recipe(trace))
+            return self.best if self.best and self.best.times else self._play(self._holders)
+        self._holders = {}
+        for key, trace in stored.items():
+            try:
+                self._holders[key] = self._working(trace)
+            except TrialFailed as failure:
+                if key == _DEFAULT:
+                    raise
+                self._check_the_machine()
+                problem = f"the stored schedule of {self._task.name} no longer works"
+                warnings.warn(f"{problem}, and is dropped: {cause(failure)}", stacklevel=2)
+        return self._play(self._holders)
 
-    def _open(self) -> Best:
-        for trace in (UNTUNED, *(self.best.traces if self.best else ())):
-            if (key := json.dumps(trace)) not in self._holders:
-                self._holders[key] = self._runner.build(self.recipe(trace))
-        return self.best if self.best and self.best.times else self._play(self._holders)
+    def _working(self, trace: TraceJSON) -> Program:
+        """A new build, which has run once."""
+        program = self._runner.build(self.recipe(trace))
+        self._runner.times(self._task, [program], 1)
+        return program
+
+    def _check_the_machine(self) -> None:
+        try:
+            self._runner.discard(self._working(UNTUNED))
+        except TrialFailed as failure:
+            raise machine_failed(f"the untuned build now fails too: {failure}") from None
 
     def trial(self, trace: TraceJSON, built: Program | TrialFailed) -> Sequence[float]:
         """A candidate's time at each sample. Raises TrialFailed only if it is itself to blame.
@@ -67,12 +90,7 @@ class Contest:
             raise
         except TrialFailed:
             pass
-        try:
-            control = self._runner.build(self.recipe(UNTUNED))
-            self._runner.times(self._task, [control], 1)
-            self._runner.discard(control)
-        except TrialFailed as failure:
-            raise machine_failed(f"the untuned build now fails too: {failure}") from None
+        self._check_the_machine()
         return self._measure(trace, self._runner.build(self.recipe(trace)))
 
     def _measure(self, trace: TraceJSON, program: Program) -> Sequence[float]:

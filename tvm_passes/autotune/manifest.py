@@ -20,6 +20,7 @@ from tvm_passes.autotune.errors import TuningError
 from tvm_passes.autotune.schedules import TraceJSON
 from tvm_passes.autotune.shapes import Point
 from tvm_passes.autotune.tasks import Task, same_function
+from tvm_passes.execution.build import STOCK
 from tvm_passes.execution.files import write_whole
 
 FORMAT = 2
@@ -40,7 +41,7 @@ _TASK: dict[str, Any] = {
     "samples": [{"sizes": [int], "weight": _NUMBER}],
     "run": int,
     "best": dict | None,
-    "function": dict,
+    "function": {"root_index": int, "nodes": list},
 }
 _BEST: dict[str, Any] = {"trace": [list], "score": _NUMBER}
 _SERVED: dict[str, Any] = {"samples": [{"trace": [list], "time": _NUMBER, "untuned": _NUMBER}]}
@@ -102,6 +103,12 @@ class Entry:
         """The best schedule for each sample. Empty if there is none yet."""
         return dict(zip(self.task.samples, self.best.traces, strict=True)) if self.best else {}
 
+    @property
+    def may_be_of_stocks_kernels(self) -> bool:
+        """Whether its run fused a model as stock does: without ScheduleKernels, or in format 1."""
+        is_old = self.best is not None and not self.best.times
+        return is_old or self.pipeline == STOCK or not self.options.get("schedule_kernels", True)
+
 
 class Manifest:
     """What a work directory holds. Reading it needs no lock and changes nothing."""
@@ -140,21 +147,33 @@ class Manifest:
         write_whole(self.path, files.encode({"format": FORMAT, "tasks": tasks}))
 
     def for_target(self, target: Target) -> list[Entry]:
+        """The entries that serve `target`, however they spell it."""
         identity = targets.identity(target)
-        return [entry for entry in self.entries if entry.target == identity]
+        return [
+            entry
+            for entry in self.entries
+            if entry.target == identity or targets.is_spelling_of(entry.target, target)
+        ]
 
-    def matching(self, func: tirx.PrimFunc, target: Target, measurement: str) -> list[Entry]:
+    def _serving(self, func: tirx.PrimFunc, target: Target, measurement: str) -> list[Entry]:
         entries = [entry for entry in self.for_target(target) if entry.measurement == measurement]
         return [entry for entry in entries if same_function(entry.task.func, func)]
+
+    def matching(self, func: tirx.PrimFunc, target: Target, measurement: str) -> list[Entry]:
+        """The entries of `func` for this very target."""
+        identity = targets.identity(target)
+        return [e for e in self._serving(func, target, measurement) if e.target == identity]
 
     def winner(self, func: tirx.PrimFunc, target: Target, estimate: bool) -> Entry | None:
         """Of the entries for `func` that have a best, the one that was run last.
 
-        An instruction count serves as an estimate only where there is no estimated time.
+        Those for this very target go before those for another spelling of it. An instruction
+        count serves as an estimate only where there is no estimated time.
         """
         for measurement in (ESTIMATE, INSTRUCTIONS) if estimate else (TIME,):
-            if entry := latest(self.matching(func, target, measurement)):
-                return entry
+            for find in (self.matching, self._serving):
+                if entry := latest(find(func, target, measurement)):
+                    return entry
         return None
 
 
@@ -164,11 +183,18 @@ def latest(entries: Iterable[Entry]) -> Entry | None:
 
 def _entry(task: dict[str, Any], where: str) -> Entry:
     fields = {name: task[name] for name in _TASK}
+    points = {tuple(sample["sizes"]) for sample in task["samples"]}
+    if len(points) < len(task["samples"]) or set(map(len, points)) != {len(task["variables"])}:
+        raise ValueError(
+            f"the field {where}.samples must hold different samples, with a size for each variable"
+        )
     if (stored := task["best"]) is not None:
         _check(stored, _BEST | (_SERVED if "samples" in stored else {}), f"{where}.best")
         fields["best"] = best = Best.from_json(stored, len(task["samples"]))
         if len(best.traces) != len(task["samples"]):
             raise ValueError(f"the field {where}.best.samples must have an item for each sample")
+        if any(len(trace) != 2 for trace in best.traces):
+            raise ValueError(f"a trace in {where}.best lacks its instructions or its decisions")
     return Entry(**fields)
 
 

@@ -32,9 +32,11 @@ RunnerLike = Literal["local", "estimate"] | Tracker
 T = TypeVar("T")
 R = TypeVar("R")
 _SMALL = 1 << 20  # elements: a check of this size is cheap, whatever the samples are
-# How the system, the linker, C++, NumPy and CUDA say that the machine has run out of something.
+# How the system, the linker, C++, NumPy and CUDA say that the machine has run out of something,
+# or that its disk has failed.
 _EXHAUSTED = re.compile(
-    "no space left on device|disk quota exceeded|too many open files|cannot allocate memory"
+    "no space left on device|disk quota exceeded|file too large|file size limit exceeded"
+    "|read-only file system|input/output error|too many open files|cannot allocate memory"
     "|out.of.memory|memory exhausted|bad_alloc|MemoryError|unable to allocate",
     re.IGNORECASE,
 )

@@ -40,9 +40,23 @@ def is_cuda(target: Target) -> bool:
 
 
 def is_same_gpu(a: Target, b: Target) -> bool:
-    """By architecture. A suffix, as in sm_90a, only allows more instructions."""
-    architectures = {str(target.attrs.get("arch", "")).rstrip("af") for target in (a, b)}
-    return is_cuda(a) and is_cuda(b) and len(architectures) == 1
+    """By architecture alone."""
+    return is_cuda(a) and is_cuda(b) and _architecture(a.attrs) == _architecture(b.attrs)
+
+
+def is_spelling_of(stored: Mapping[str, Any], target: Target) -> bool:
+    """Whether an `identity` names the same GPU as `target`, and agrees on all that both say.
+
+    On an H100, our "cuda" is sm_90, TVM's is sm_90a, and the tag also gives the size of L2.
+    """
+    own = identity(target)
+    agrees = all(stored[name] == own[name] for name in stored.keys() & own.keys() - {"arch"})
+    return agrees and is_cuda(target) and _architecture(stored) == _architecture(own)
+
+
+def _architecture(attributes: Mapping[str, Any]) -> str:
+    """A suffix, as in sm_90a, only allows more instructions."""
+    return str(attributes.get("arch", "")).rstrip("af")
 
 
 def with_defaults(target: Target, defaults: Mapping[str, Any]) -> Target:

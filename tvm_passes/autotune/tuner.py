@@ -4,8 +4,8 @@ import dataclasses
 import math
 import numbers
 import os
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 
 from tvm_passes.autotune import files, report, runners, search, store, tasks
 from tvm_passes.autotune.contest import Contest
@@ -54,7 +54,8 @@ def tune(
         if not found:
             reasons = "; ".join(f"{name}: {why}" for name, why in skipped.items())
             raise ValueError(f"there is nothing to tune: {reasons or 'the module has no kernel'}")
-        with store.opened(work_dir, scorer.measurement) as records, closing(scorer):
+        opened = store.opened(work_dir, scorer.measurement)
+        with opened as records, closing(scorer), _blaming_the_machine():
             scorer.start(records.directory / ".libraries")
             states = []
             for task in found:
@@ -63,14 +64,19 @@ def tune(
             run = _Run(states, records, scorer, options, int(trials))
             estimate = scorer.measurement == ESTIMATE
             with report.progress_bar(trials, run.spent, estimate, progress) as show:
-                try:
-                    run.spend(show)
-                except OSError as error:
-                    raise machine_failed(error) from None
+                run.spend(show)
             if not any(state.entry.best for state in states):
                 reasons = "; ".join(f"{s.task.name}: {s.note}" for s in states if s.note)
                 raise TuningError(f"nothing could be measured. {reasons}")
             return report.write(records.directory, run.results(), skipped, estimate)
+
+
+@contextmanager
+def _blaming_the_machine() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise machine_failed(error) from None
 
 
 def pipeline_and_options(stock: bool, options: Options | None) -> tuple[str, Options]:
@@ -112,7 +118,10 @@ class _Run:
         if self.spent < self._budget:
             self._runner.slots()  # with no RPC server, stop before the first build
         for state in self._states:
-            if self.spent < self._budget and not self._records.trials(state.entry):
+            # Format 1 has trials, but its best was never timed against today's default.
+            best = state.entry.best
+            is_timed = best and best.times and self._records.trials(state.entry)
+            if self.spent < self._budget and not is_timed:
                 show(state.task.name, self.spent)
                 self._open(state)
         while (left := self._budget - self.spent) > 0:
