@@ -10,7 +10,6 @@ import dataclasses
 
 from tvm import tirx
 from tvm.ir import Var, prim
-from tvm.s_tir.dlight.gpu.matmul import IterKind, detect_iter_traits
 
 from tvm_passes import ir
 from tvm_passes.analysis.facts import Facts
@@ -95,12 +94,12 @@ def _suits_tensor_cores(factors: list[Expr], facts: Facts) -> bool:
     return first == second and since is not None and architecture(facts) >= since
 
 
-def _axes_by_kind(block: Block) -> dict[IterKind, dict[Var, Expr]]:
-    """The spatial axes: those that both operands use (S), and those of only one (I and J)."""
-    need(traits := detect_iter_traits(block.source))
-    kinds = {x.var: trait.kind for x, trait in zip(block.source.iter_vars, traits[-1], strict=True)}
-    wanted = IterKind.kIter_S, IterKind.kIter_I, IterKind.kIter_J
-    return {k: {x: n for x, n in block.spatial.items() if kinds[x] is k} for k in wanted}
+def _axes_by_user(block: Block, factors: list[Expr]) -> list[dict[Var, Expr]]:
+    """The spatial axes that both factors use, those of only the first, and of only the second."""
+    first, second = (set(ir.variables(factor)) for factor in factors)
+    need(block.reduced.keys() <= first & second and block.spatial.keys() <= first | second)
+    groups = first & second, first - second, second - first
+    return [{x: n for x, n in block.spatial.items() if x in group} for group in groups]
 
 
 def _fastest(e: Expr, inliner: Inliner) -> set[Var]:
@@ -134,10 +133,11 @@ def read(func: tirx.PrimFunc, facts: Facts) -> Product:
     block, *other_sums = (block for block in blocks if block.reduced)
     need(not other_sums)
     factors = _factors(block, facts)
-    shared, first, second = _axes_by_kind(block).values()
+    shared, first, second = _axes_by_user(block, factors)
     need(first and second)
-    last = next(axis for axis in reversed(block.spatial) if axis not in shared)
-    groups = shared, *((second, first) if last in first else (first, second)), block.reduced
+    if next(axis for axis in reversed(block.spatial) if axis not in shared) in first:
+        factors, first, second = factors[::-1], second, first
+    groups = shared, first, second, block.reduced
     names = "batch", "row", "column", "depth"
     batch, rows, columns, depth = axes = [
         Axis(Var(name, "int64"), product_of(group.values()))
@@ -153,14 +153,17 @@ def read(func: tirx.PrimFunc, facts: Facts) -> Product:
 
     summed = ir.substitute(block.stores[0].cell, where)
     inliner = Inliner(func, blocks, Inliner.offset(summed.source, ir.children(summed), at_cell))
-    operands = []
-    for outer, own, foreign in ((rows, groups[1], groups[2]), (columns, groups[2], groups[1])):
-        usable = [x for x in factors if foreign.keys().isdisjoint(ir.variables(x))]
-        need(len(usable) == 1)
-        value = inliner.inlined(ir.substitute(usable[0], where), at_term)
-        operands.append(Operand(value, outer, own.keys().isdisjoint(_fastest(usable[0], inliner))))
+    left, right = (
+        Operand(
+            inliner.inlined(ir.substitute(factor, where), at_term),
+            outer,
+            along_depth=own.keys().isdisjoint(_fastest(factor, inliner)),
+        )
+        for factor, outer, own in zip(factors, (rows, columns), (first, second), strict=True)
+    )
     total = inliner.results[summed.source] = Var("total", ir.dtype_of(summed))
     stores = [_output(buffer, summed, inliner, at_cell) for buffer in inliner.outputs]
     need(stores)
-    left, right = operands
+    # A thread loads what its stores need before it has their sums.
+    need(total not in set(ir.variables(*ir.loads(*(store.value for store in stores)))))
     return Product(batch, depth, left, right, total, stores, inliner.views, Host(facts), at_cell)
