@@ -6,6 +6,7 @@ at each call. Here the product gets `w` itself, and its own indices are permuted
 TVM's `FuseTransposeMatmul` does this for one form only, and raises on others, such as `x @ x.T`.
 """
 
+import functools
 from contextlib import suppress
 
 import tvm
@@ -16,13 +17,14 @@ from tvm.target import Target
 
 from tvm_passes import ir
 from tvm_passes.analysis.facts import Facts
+from tvm_passes.analysis.nature import buffer_parameters
 from tvm_passes.ir import Expr
 from tvm_passes.ir.marks import UNSCHEDULED
 from tvm_passes.options import Options
 from tvm_passes.schedules import products
 from tvm_passes.schedules.blocks import Block, Unsuited, blocks_of, need, reduces
 
-Axes = list[int | None]
+Axes = tuple[int | None, ...]
 """For each axis of a copy's source, the axis of its result. None where the index is always 0."""
 
 
@@ -35,12 +37,12 @@ def _only_block(func: tirx.PrimFunc, facts: Facts) -> Block:
 
 def _axes_of_copy(func: tirx.PrimFunc) -> Axes:
     """Raises Unsuited unless `func` only permutes or repeats the axes of its first argument."""
-    need(len(func.params) == 2 and not reduces(func))
+    need(len(buffer_parameters(func)) == 2 and not reduces(func))
     facts = Facts.at_entry(func)
     (store,) = _only_block(func, facts).stores
     need(type(store.value) is TensorLoad and store.value.source.same_as(func.params[0]))
     places = {index: k for k, index in enumerate(ir.children(store.cell)) if type(index) is Var}
-    axes = [places.get(index) for index in ir.children(store.value)]
+    axes = tuple(places.get(index) for index in ir.children(store.value))
     for index, axis, size in zip(store.value.indices, axes, func.params[0].shape, strict=True):
         need(axis is not None or ir.is_zero(index))
         need(facts.terms(size) == facts.terms(1 if axis is None else store.buffer.shape[axis]))
@@ -70,20 +72,33 @@ def _reading_through(
         block.source.name_hint, ("read", number), layout, assume_injective_transform=True
     )
     folded = sch.mod["main"]
-    # DLight knows a product whose last two axes are swapped. Any other must suit our schedules,
-    # and the last axis in memory must not be a batch axis, which a tile does not run along.
-    if axes != [*range(rank - 2), rank - 1, rank - 2]:
-        need(next(axis for axis in reversed(axes) if axis is not None) >= rank - 2)
+    # Our tiles do not run along a batch axis, so the last axis in memory must not be one.
+    need(next(axis for axis in reversed(axes) if axis is not None) >= rank - 2)
+    try:
         products.read(folded, Facts.at_entry(folded, Options(), target))
+    except Unsuited:
+        need(axes == (*range(rank - 2), rank - 1, rank - 2) and _suits_dlight(folded, target))
     return folded
+
+
+def _suits_dlight(func: tirx.PrimFunc, target: Target) -> bool:
+    """DLight knows a matrix whose axes are swapped, but raises on some sizes of it."""
+    try:
+        with target:
+            relax.pipeline.legalize_passes(target)[-1](tvm.IRModule({"main": func}))
+    except Exception:
+        return False
+    return True
 
 
 @mutator
 class _Folder(PyExprMutator):
     def __init__(self, mod: tvm.IRModule, target: Target) -> None:
         super().__init__(mod)
-        self._target = target
+        # The layers of a model share their functions.
+        self._reading_through = functools.cache(functools.partial(_reading_through, target=target))
         self.changed = False
+        self.exposed: set[Var] = set()
 
     def _kernel_of(self, call: Expr | None) -> tirx.PrimFunc:
         need(type(call) is Call and ir.op_name(call) == "relax.call_tir")
@@ -103,7 +118,8 @@ class _Folder(PyExprMutator):
                 while isinstance(arguments[k], relax.Var):  # a broadcast may follow a transpose
                     copy = self.lookup_binding(arguments[k])
                     axes = _axes_of_copy(self._kernel_of(copy))
-                    func = _reading_through(func, k, axes, self._target)
+                    need(copy.args[1].fields[0] not in self.exposed)
+                    func = self._reading_through(func, k, axes)
                     arguments[k] = copy.args[1].fields[0]
         if func is original:
             return call
@@ -112,10 +128,23 @@ class _Folder(PyExprMutator):
         return relax.call_tir(name, arguments, call.ty_args[0])
 
 
+def _exposed(func: relax.Function) -> set[Var]:
+    """The tensors that a call may change in place, so that a copy of one must be kept."""
+    found = set()
+
+    def visit(e: Expr) -> None:
+        if type(e) is Call and ir.op_name(e) != "relax.call_tir":
+            found.update(relax.analysis.free_vars(e))
+
+    relax.analysis.post_order_visit(func, visit)
+    return found
+
+
 def fold_copies(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     """For a legalized model, before its operators are fused."""
     folder = _Folder(mod, target)
     for name, func in mod.functions_items():
         if isinstance(func, relax.Function):
+            folder.exposed = _exposed(func)
             folder.builder_.update_func(name, folder.visit_expr(func))
     return relax.transform.DeadCodeElimination()(folder.builder_.get()) if folder.changed else mod
