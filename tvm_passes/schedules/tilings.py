@@ -81,8 +81,8 @@ TENSOR_CORES = Defaults(
     worker=32,
 )
 REGISTERS = Defaults(
-    large=Tiling(128, 128, 16, 8, 8, slices=1, stages=2),
-    small=Tiling(64, 64, 32, 8, 8, slices=2, stages=2),
+    large=Tiling(128, 128, 16, 8, 8, slices=1, stages=2, unroll=8),
+    small=Tiling(64, 64, 32, 8, 8, slices=2, stages=2, unroll=8),
     few_rows=Tiling(8, 32, 256, 8, 4, slices=32, stages=2, unroll=4),
     scalar=Tiling(128, 128, 8, 8, 8, slices=1, stages=2),
     few_blocks=64,  # about half of a large card
