@@ -2,7 +2,7 @@ import functools
 
 import pytest
 
-from tvm_passes.autotune import runners
+from tvm_passes.autotune import runners, search
 from tvm_passes.execution.pool import Pool
 
 
@@ -22,3 +22,12 @@ def warm_workers():
         yield
     for pool in pools:
         Pool.close(pool)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def small_population(request):
+    """A few candidates serve most tests, and drawing a whole population takes a second."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.path.name != "test_search.py":
+            patch.setattr(search, "_POPULATION", search.BATCH)
+        yield

@@ -131,6 +131,12 @@ def scores(directory, prefix="database"):
     return [json.loads(line)[1][1] for line in lines]
 
 
+def tried(directory, prefix="database"):
+    """The trace of each record."""
+    lines = record_file(directory, prefix).read_text().splitlines()
+    return [json.loads(line)[1][0] for line in lines]
+
+
 def finished(directory):
     path = record_file(directory)
     return path.read_bytes().count(b"\n") if path.exists() else 0

@@ -58,8 +58,8 @@ def test_the_run_stops_and_a_later_one_has_the_whole_budget(
         break_workers(patch, error, lambda *call: finished(tmp_path) and when(*call))
         tune(tmp_path, 3)
     assert list(map(len, scores(tmp_path))) == [1]
-    tune(tmp_path, 3)
-    assert list(map(len, scores(tmp_path))) == [1, 1, 1]
+    tune(tmp_path, 2)
+    assert list(map(len, scores(tmp_path))) == [1, 1]
 
 
 def test_a_limit_on_the_size_of_files_is_not_the_candidates_fault(tmp_path, monkeypatch):

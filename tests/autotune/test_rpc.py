@@ -7,8 +7,10 @@ import subprocess
 import threading
 from contextlib import suppress
 
+import numpy as np
 import psutil
 import pytest
+import tvm
 from tvm.rpc.tracker import Tracker as TrackerProcess
 
 from tests import stand_in_gpu
@@ -23,8 +25,10 @@ from tests.autotune.helpers import (
     transpose,
     wait_until,
 )
-from tvm_passes import autotune
-from tvm_passes.autotune import rpc, runners, store
+from tvm_passes import Options, autotune
+from tvm_passes.autotune import jobs, rpc, runners, store, targets, tasks
+from tvm_passes.autotune.schedules import UNTUNED
+from tvm_passes.execution.devices import OURS, Device
 from tvm_passes.execution.pool import Pool
 
 
@@ -82,6 +86,20 @@ def tune(directory, trials, tracker, **kwargs):
     )
 
 
+def test_a_session_gives_outputs_and_times_for_a_library_that_is_sent_twice(tmp_path, monkeypatch):
+    """The session is in this process. The slow tests have real servers."""
+    (task,), _ = tasks.extract(tvm.IRModule({"main": transpose()}), [{"n": 3, "m": 5}])
+    recipe = jobs.Recipe(task.func, {(3, 5): UNTUNED}, targets.resolve("llvm"), OURS, Options())
+    program = jobs.build(recipe, Device("llvm"), tmp_path / "library.tar")
+    monkeypatch.setattr(rpc.Remote, "_session", tvm.rpc.LocalSession())
+    site, x = rpc.Remote(is_cuda=False), np.arange(15, dtype=np.float32).reshape(3, 5)
+    np.testing.assert_array_equal(site.outputs(program, [x, np.zeros((5, 3), x.dtype)])[1], x.T)
+    assert [0 < time.median < 1 for (time,) in jobs.times(site, task, [program] * 2, 1)] == [
+        True
+    ] * 2
+
+
+@pytest.mark.slow
 def test_both_servers_work_at_once_and_outlive_a_crash(fleet, tmp_path, monkeypatch):
     for server in fleet.servers:
         listening = [c for c in psutil.Process(server.pid).net_connections() if not c.raddr]

@@ -28,13 +28,15 @@ from tests.autotune.helpers import (
     scores,
     softmax,
     transpose,
+    tried,
 )
 from tvm_passes import Options, autotune
-from tvm_passes.autotune import schedules, store, targets, tasks
+from tvm_passes.autotune import runners, schedules, store, targets, tasks
 from tvm_passes.autotune.manifest import ESTIMATE, INSTRUCTIONS, TIME, Best, Manifest
 from tvm_passes.autotune.schedules import UNTUNED
 from tvm_passes.autotune.store import Trial
 from tvm_passes.execution import inputs, toolchain
+from tvm_passes.execution.timing import Time
 
 # The triple is named, since plain "llvm" takes the machine's.
 TARGET = {"kind": "llvm", "mtriple": "x86_64-linux-gnu"}
@@ -144,13 +146,24 @@ def test_version_1_goes_on_for_cuda(directory, gpu):
         np.testing.assert_allclose(program(x, x).args[1], numpy_softmax(x), rtol=1e-5)
 
 
-def test_an_estimate_starts_beside_the_instruction_counts_of_version_1(directory):
+def test_an_estimate_starts_beside_the_instruction_counts_of_version_1(directory, monkeypatch):
+    def winner():
+        return Manifest(directory).winner(transpose(), targets.resolve(H100), estimate=True)
+
+    def times(self, task, programs, rounds):
+        return [[Time(5e-6, 0)] for _ in programs]
+
+    monkeypatch.setattr(runners.EstimateRunner, "times", times)  # the profiler takes seconds
     counts, shapes = record_file(directory, "estimate").read_bytes(), [{"n": 512, "m": 512}]
+    counted = tried(directory, "estimate")[-1]
+    with store.opened(directory, INSTRUCTIONS) as records:  # as stored, the default had won
+        records.set_best(enter(records, target=H100, shapes=shapes), Best(1.0, [counted]))
+    assert winner().measurement == INSTRUCTIONS
     report = autotune.tune(transpose(), H100, directory, 2, shapes=shapes, runner="estimate")
-    assert [1e-6 < score < 1e-4 for score in report.results[0].scores] == [True, True]
+    assert report.results[0].scores == (5e-6, 5e-6)
+    assert tried(directory, "estimated_time") == [UNTUNED, counted]
     assert record_file(directory, "estimate").read_bytes() == counts
-    winner = Manifest(directory).winner(transpose(), targets.resolve(H100), estimate=True)
-    assert winner.measurement == ESTIMATE
+    assert winner().measurement == ESTIMATE
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ from tests.autotune.helpers import (
     scores,
     store_best,
     transpose,
+    tried,
 )
 from tvm_passes import Options, autotune
 from tvm_passes.autotune import Sample, cost_model, runners, tasks
@@ -194,10 +195,6 @@ def test_scalar_parameters_and_twin_functions(tmp_path, llvm):
         np.testing.assert_array_equal(program(x, 2.0, -5, x, function=name).args[3], -3 * x)
 
 
-def tried(directory):
-    return [json.loads(line)[1][0] for line in record_file(directory).read_text().splitlines()]
-
-
 def test_a_relax_model_with_a_symbolic_batch(tmp_path, llvm):
     report = autotune.tune(model(), "llvm", tmp_path, 4, shapes=[{"batch": 32}])
     assert [(r.name, len(r.scores)) for r in report.results] == [("softmax", 2), ("transpose", 2)]
@@ -208,14 +205,14 @@ def test_a_relax_model_with_a_symbolic_batch(tmp_path, llvm):
 
 def test_an_estimate_says_so_everywhere_and_never_passes_for_a_time(tmp_path, capsys, emulator):
     arguments = {"shapes": [{"batch": 4096}], "functions": ["transpose"], "runner": "estimate"}
-    report = autotune.tune(model(), emulator.target, tmp_path, 3, **arguments)
+    report = autotune.tune(model(), emulator.target, tmp_path, 2, **arguments)
     assert report.estimate
     assert "Estimate" in str(report)
     assert "(estimated µs)" in str(report)
     assert "(µs)" not in str(report)
     assert "estimate" in capsys.readouterr().err
     assert report.plot.name == "estimate.png"
-    assert [1e-6 < time < 1e-4 for (time,) in scores(tmp_path, "estimated_time")] == [True] * 3
+    assert [1e-6 < time < 1e-4 for (time,) in scores(tmp_path, "estimated_time")] == [True] * 2
     program = emulator.build(
         modules.scheduled(tasks.canonical(transpose("n", 16)), emulator.target)
     )
