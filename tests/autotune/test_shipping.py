@@ -22,7 +22,8 @@ from tests.autotune.helpers import (
 )
 from tvm_passes import Options, autotune
 from tvm_passes.autotune import schedules, targets, tasks
-from tvm_passes.autotune.manifest import ESTIMATE, TIME
+from tvm_passes.autotune.contest import Contest
+from tvm_passes.autotune.manifest import ESTIMATE, TIME, Best
 from tvm_passes.cli import common, main
 from tvm_passes.execution import toolchain
 from tvm_passes.execution.build import STOCK, build, cuda_source
@@ -205,11 +206,26 @@ def test_a_run_without_schedule_kernels_applies_to_the_kernels_that_it_tuned(tmp
         assert autotune.apply(linear(), H100, tmp_path).tuned == ("matmul",)
 
 
+def test_a_config_that_names_stocks_kernels_still_tunes_and_applies(tmp_path, monkeypatch):
+    """Before transposes were folded, these were the only names."""
+    monkeypatch.setattr(Contest, "open", lambda _: Best(1.0, [schedules.UNTUNED], [1.0], [1.0]))
+    how = {"shapes": [{"rows": 8}], "runner": "estimate", "progress": False}
+    with pytest.warns(UserWarning, match="as stock fuses them"):
+        autotune.tune(linear(), H100, tmp_path, 2, functions=["matmul", "transpose"], **how)
+    with pytest.warns(UserWarning, match="rest on an estimate"):
+        applied = autotune.apply(linear(), H100, tmp_path, estimate=True)
+    assert (applied.tuned, applied.missing) == (("matmul", "transpose"), ())
+    with pytest.raises(ValueError, match="unknown function 'other'"):
+        autotune.tune(linear(), H100, tmp_path, 2, functions=["other"], **how)
+
+
 @pytest.mark.slow
 def test_builds_whose_runs_fused_a_model_differently_are_compared(tmp_path):
-    def compare(*folders):
+    def compare(*folders, **how):
         builds = {name: autotune.Build(work_dir=tmp_path / name) for name in folders}
-        return autotune.compare(linear(), H100, builds, shapes=shapes, runner="estimate", rounds=1)
+        return autotune.compare(
+            linear(), H100, builds, shapes=shapes, runner="estimate", rounds=1, **how
+        )
 
     (folded,) = tasks.kernels(tasks.as_module(linear(), targets.resolve(H100)))
     shapes, default = [{"rows": 8}], [schedules.UNTUNED]
@@ -218,6 +234,7 @@ def test_builds_whose_runs_fused_a_model_differently_are_compared(tmp_path):
     store_best(tmp_path / "ours", linear(), H100, shapes, {folded: default}, ESTIMATE)
     store_best(tmp_path / "other", model(), H100, BATCH, TRACES, ESTIMATE)
     assert compare("stock").keys() == stocks.keys()
+    assert compare("stock", functions=["transpose"]).keys() == {"transpose"}
     with pytest.warns(UserWarning, match=f"stock has no record of {folded} .* measured untuned"):
         assert compare("stock", "ours").keys() == {folded}
     with pytest.raises(autotune.TuningError, match="other has no record"):

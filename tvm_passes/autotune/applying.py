@@ -141,7 +141,8 @@ def _as_tuned(
 ) -> tvm.IRModule:
     """The module with the kernels that the directory's latest run has records for.
 
-    The passes change some of a model's kernels. Some runs tuned stock's kernels instead.
+    The passes change some of a model's kernels. A run with `stock=True` or without
+    ScheduleKernels tuned stock's kernels instead, and so did the release that wrote format 1.
     """
 
     def runs(mod: tvm.IRModule) -> list[int]:
@@ -149,10 +150,12 @@ def _as_tuned(
         return sorted((entry.run for entry in found if entry), reverse=True)
 
     ours = tasks.as_module(given, target)
-    entries = manifest.for_target(target)
-    if any(entry.may_be_of_stocks_kernels for entry in entries) and tasks.has_graph(ours):
-        return max(ours, tasks.as_module(given, target, stock=True), key=runs)
-    return ours
+    if not tasks.has_graph(ours):
+        return ours
+    own, stored = tasks.kernels(ours).values(), manifest.for_target(target)
+    if all(tasks.is_among(entry.task.func, own) for entry in stored if entry.best):
+        return ours
+    return max(ours, tasks.as_module(given, target, stock=True), key=runs)
 
 
 def _replaced(mod: tvm.IRModule, functions: dict[str, tirx.PrimFunc]) -> tvm.IRModule:

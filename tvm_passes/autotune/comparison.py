@@ -1,6 +1,7 @@
 """Measure several builds of the same kernels against each other."""
 
 import dataclasses
+import math
 import os
 import tempfile
 import warnings
@@ -56,7 +57,7 @@ def compare(
         closing(runners.create(runner, target, timeout)) as scorer,
     ):
         scorer.start(Path(scratch, "libraries"))
-        kernels, others = _kernels(mod, builds.values(), scorer)
+        kernels, others = _kernels(mod, builds.values(), scorer, functions)
         for task in tasks.extract(kernels, shapes, functions)[0]:
             programs: list[Program] = []
             built = scorer.build_all([_recipe(task, b, scorer, others) for b in builds.values()])
@@ -80,26 +81,30 @@ def compare(
 
 
 def _kernels(
-    mod: tasks.Tunable, builds: Collection[Build], runner: runners.Runner
+    mod: tasks.Tunable,
+    builds: Collection[Build],
+    runner: runners.Runner,
+    names: Sequence[str] | None,
 ) -> tuple[tvm.IRModule, list[tirx.PrimFunc]]:
     """The module to compare, and the kernels that only its other form has.
 
-    The passes fuse some models in another way than stock. Theirs is compared, unless the
-    directories have fewer records missing for stock's.
+    The passes fuse some models in another way than stock. Theirs is compared, unless only stock's
+    has the `names`, or fewer of its records are missing.
     """
     ours = tasks.as_module(mod, runner.target)
     tuned = [build for build in builds if build.work_dir is not None]
-    if not tuned or not tasks.has_graph(ours):
+    if not (tuned or names) or not tasks.has_graph(ours):
         return ours, []
 
-    def missing(form: tvm.IRModule) -> int:
-        funcs = tasks.kernels(form).values()
-        return sum(not _record(func, build, runner) for func in funcs for build in tuned)
+    def missing(form: tvm.IRModule) -> float:
+        funcs = tasks.kernels(form)
+        if not funcs.keys() >= set(names or ()):
+            return math.inf
+        return sum(not _record(funcs[name], b, runner) for name in names or funcs for b in tuned)
 
     chosen, other = sorted([ours, tasks.as_module(mod, runner.target, stock=True)], key=missing)
     own = tasks.kernels(chosen).values()
-    others = tasks.kernels(other).values()
-    return chosen, [f for f in others if not any(tasks.same_function(f, g) for g in own)]
+    return chosen, [func for func in tasks.kernels(other).values() if not tasks.is_among(func, own)]
 
 
 def _record(func: tirx.PrimFunc, build: Build, runner: runners.Runner) -> Entry | None:

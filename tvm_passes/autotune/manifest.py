@@ -20,7 +20,6 @@ from tvm_passes.autotune.errors import TuningError
 from tvm_passes.autotune.schedules import TraceJSON
 from tvm_passes.autotune.shapes import Point
 from tvm_passes.autotune.tasks import Task, same_function
-from tvm_passes.execution.build import STOCK
 from tvm_passes.execution.files import write_whole
 
 FORMAT = 2
@@ -102,12 +101,6 @@ class Entry:
     def traces(self) -> dict[Point, TraceJSON]:
         """The best schedule for each sample. Empty if there is none yet."""
         return dict(zip(self.task.samples, self.best.traces, strict=True)) if self.best else {}
-
-    @property
-    def may_be_of_stocks_kernels(self) -> bool:
-        """Whether its run fused a model as stock does: without ScheduleKernels, or in format 1."""
-        is_old = self.best is not None and not self.best.times
-        return is_old or self.pipeline == STOCK or not self.options.get("schedule_kernels", True)
 
 
 class Manifest:

@@ -1,8 +1,9 @@
 """Find the functions to tune in a PrimFunc, a TIR module or a Relax model."""
 
 import dataclasses
+import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeAlias
 
@@ -72,6 +73,10 @@ def same_function(a: tirx.PrimFunc, b: tirx.PrimFunc) -> bool:
     return bool(tvm_ffi.structural_equal(_bare(a), _bare(b)))
 
 
+def is_among(func: tirx.PrimFunc, others: Iterable[tirx.PrimFunc]) -> bool:
+    return any(same_function(func, other) for other in others)
+
+
 def _bare(func: tirx.PrimFunc) -> tirx.PrimFunc:
     return tirx.PrimFunc(func.params, func.body, func.ret_type)
 
@@ -99,6 +104,24 @@ def as_module(mod: Tunable, target: Target, stock: bool = False) -> tvm.IRModule
         steps = relax.pipeline.library_dispatch_passes(target)
         steps += relax.pipeline.legalize_passes(target)
         return tvm.transform.Sequential([s for s in steps if s.info.name not in _SCHEDULING])(mod)
+
+
+def with_names(
+    mod: Tunable, target: Target, stock: bool, names: Sequence[str] | None
+) -> tvm.IRModule:
+    """`as_module`, but with stock's kernels if only they have all of `names`."""
+    found = as_module(mod, target, stock)
+    if names and not stock and not kernels(found).keys() >= set(names):
+        stocks = as_module(mod, target, stock=True)
+        if kernels(stocks).keys() >= set(names):
+            ours = ", ".join(kernels(found))
+            warnings.warn(
+                "these functions are kernels as stock fuses them, and a build that uses their "
+                f"records folds no transposes. The passes' kernels are: {ours}",
+                stacklevel=3,
+            )
+            return stocks
+    return found
 
 
 def kernels(mod: tvm.IRModule) -> dict[str, tirx.PrimFunc]:

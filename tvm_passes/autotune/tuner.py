@@ -49,7 +49,7 @@ def tune(
     pipeline, options = pipeline_and_options(stock, options)
     with closing(runners.create(runner, target, timeout)) as scorer:
         with activated(options):
-            kernels = tasks.as_module(mod, scorer.target, stock)
+            kernels = tasks.with_names(mod, scorer.target, stock, functions)
         found, skipped = tasks.extract(kernels, shapes, functions)
         if not found:
             reasons = "; ".join(f"{name}: {why}" for name, why in skipped.items())
