@@ -1,0 +1,21 @@
+"""Random products agree with NumPy, and the comparison can fail."""
+
+import pytest
+
+from tests.fuzz import products
+from tvm_passes import ir
+from tvm_passes.schedules.workers import Workers
+
+pytestmark = pytest.mark.slow
+
+
+# These have each kind of operator, and get our schedule.
+@pytest.mark.parametrize("seed", [2, 4, 8, 10, 12, 15, 18, 23, 28, 43, 49, 50])
+def test_random_products(cuda, seed):
+    assert products.run(seed, cuda)
+
+
+def test_arithmetic_that_is_left_out_is_found(emulator, monkeypatch):
+    monkeypatch.setattr(Workers, "_in_depth", lambda *_: ir.no_op())
+    with pytest.raises(AssertionError, match="Mismatched elements"):
+        products.run(50, emulator)
