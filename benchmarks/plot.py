@@ -37,6 +37,7 @@ def _panel(panel: Axes, rows: dict[str, summary.Row], colours: dict[str, str]) -
                 time = row["seconds"].get(column)
                 error = time and ratio * time["spread"] / time["median"] / 2
                 legend[column] = panel.barh(at, ratio - 1, height, left=1, xerr=error, color=colour)
+                panel.bar_label(legend[column], [f"{ratio:.1f}"], padding=2, fontsize="small")
             if column in measured and column in estimated:
                 marker = {"color": "black", "markerfacecolor": "white", "markersize": 4}
                 (legend["estimate"],) = panel.plot(estimated[column], at, "D", **marker)
@@ -59,7 +60,8 @@ def draw(results: dict[str, Any], path: Path) -> None:
     colours = {name: _COLOURS.get(name) or next(spare) for name in columns if name != "stock"}
     across = min(len(groups), 4)
     down, tallest = -(-len(groups) // across), max(map(len, groups.values()))
-    size = max(5.5 * across, 8), down * (0.5 * tallest + 1) + 1
+    row_inches = 0.08 + 0.12 * len(colours)
+    size = max(5.5 * across, 8), down * (row_inches * tallest + 1) + 0.5
     figure, legend = Figure(figsize=size, layout="constrained"), {}
     for number, (title, rows) in enumerate(groups.items(), 1):
         panel = figure.add_subplot(down, across, number, title=title)
