@@ -6,12 +6,14 @@ import pytest
 from tvm import relax, tirx
 from tvm.script import tirx as T
 
+from tvm_passes import ir
 from tvm_passes.execution import profiler, toolchain
 from tvm_passes.execution.devices import STOCK, Misaligned, Sparse
 from tvm_passes.execution.emulator import Launch
 from tvm_passes.execution.profiler import Cost, NotProfiled, Profiler, host
 from tvm_passes.execution.profiler.occupancy import resident_warps
 from tvm_passes.execution.sass import Kernel
+from tvm_passes.schedules import threads
 
 H100 = profiler.card_named("H100")
 N = 1 << 26
@@ -164,3 +166,18 @@ def test_occupancy(card, registers, threads, static, dynamic, warps):
 def test_a_block_too_large_for_the_card(scalars):
     small = Profiler(scalars.program, dataclasses.replace(H100, most_warps=4))
     assert "needs more" in small(floats(1024), floats(1024), 2.0).problems["main_kernel"]
+
+
+def test_a_switch_goes_to_the_case_in_its_table(emulator):
+    """Case `k` stores `k + 1` rows."""
+    which, thread = tirx.Var("which", "int32"), tirx.Var("thread", "int32")
+    y, body = tirx.decl_buffer((64 * 32,), "float32", "y"), ir.no_op()
+    for k in range(8):
+        value = tirx.exp(thread.astype("float32") * (k + 1))
+        stores = [ir.store(y, value, [(8 * k + row) * 32 + thread]) for row in range(k + 1)]
+        body = tirx.IfThenElse(tirx.EQ(which, k), ir.seq(stores), body)
+    kernel = threads.thread_loop(thread, "threadIdx.x", ir.const(32, "int32"), body)
+    profile = Profiler(emulator.build(tirx.PrimFunc([y, which], kernel).with_attr("s_tir", True)))
+    assert "BRX" in profile.machine_code["main_kernel"].opcodes
+    stored = [profile(Sparse((64 * 32,), "float32"), k).total.bytes for k in range(8)]
+    assert stored == [128 * (k + 1) for k in range(8)]

@@ -25,7 +25,7 @@ _NO_EFFECT = {
     "NOP", "BSSY", "BSYNC", "BREAK", "BAR", "WARPSYNC", "DEPBAR", "LDGDEPBAR", "YIELD", "MEMBAR",
     "ENDCOLLECTIVE", "ERRBAR", "CCTL", "FENCE", "BMOV", "NANOSLEEP", "LEPC",
 }  # fmt: skip
-_CONTROL = {"BRA", "CALL", "RET", "EXIT"}
+_CONTROL = {"BRA", "BRX", "CALL", "RET", "EXIT"}
 _TO_UNIFORM = {"S2UR", "R2UR"}
 
 
@@ -106,7 +106,7 @@ class _Block:
             raise NotProfiled("it calls out of the kernel, as printf and a failed assertion do")
         if operands and is_predicate(operands[0]):
             taken = taken & t.truth(operands[0])
-        if instruction.name == "RET":
+        if instruction.name in ("RET", "BRX"):  # to an address in a register; BRX is a switch
             targets = t.raw(operands[-1].split()[0]) // INSTRUCTION_BYTES
             for target in np.unique(targets[taken]):
                 self._send(int(target), taken & (targets == target))

@@ -20,7 +20,7 @@ ONE = 0x3F803C00
 """What stands for any data: about 1.0 as a float32, and 1.0 as a float16 in the low half."""
 
 is_predicate = re.compile(r"!?U?P[T\d]$").match
-_constant = re.compile(r"c\[0x(\w+)\]\[(0x\w+|RZ)\]").match
+_constant = re.compile(r"c\[0x(\w+)\]\[(R\w+)?\+?(0x\w+)?\]").match
 _is_integer = re.compile(r"-?0x\w+$").match
 
 
@@ -43,6 +43,10 @@ def signed(word: Values) -> Values:
 
 def by_warp(values: Values) -> Values:
     return values.reshape(-1, WARP)
+
+
+def _number_at(bank: bytes, at: int, size: int) -> np.uint64:
+    return U(int.from_bytes(bank[at : at + size], "little"))
 
 
 class Threads:
@@ -79,9 +83,11 @@ class Threads:
                 return low | self._registers.get(following(name), self.zero) << HALF
             return low
         if constant := _constant(operand):
-            at = 0 if constant[2] == "RZ" else int(constant[2], 16)
-            bank = self._banks.get(int(constant[1], 16), b"")
-            return self.zero + U(int.from_bytes(bank[at : at + size], "little"))
+            bank, start = self._banks.get(int(constant[1], 16), b""), int(constant[3] or "0", 16)
+            if constant[2] is None:
+                return self.zero + _number_at(bank, start, size)
+            places, which = np.unique(self.raw(constant[2]), return_inverse=True)
+            return np.array([_number_at(bank, start + int(at), size) for at in places])[which]
         if _is_integer(operand):
             return self.zero + U(int(operand, 16) % (1 << 8 * size))
         return self.zero
