@@ -245,3 +245,19 @@ def test_the_error_is_at_most_twice_dlights(cuda):
         for program in (cuda.build(scheduled(mod)), stock)
     ]
     assert errors[0] <= 2 * errors[1]
+
+
+@slow
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_a_gathered_operand_reads_no_index_beyond_its_last_row(cuda, dtype):
+    table, right = te.placeholder((7, 64, 8), dtype), te.placeholder((64, 24), dtype)
+    ids, k = te.placeholder((SIZES["m"],), "int64"), te.reduce_axis((0, 64))
+    out = te.compute(
+        (SIZES["m"], 8, 24), lambda i, s, j: te.sum(table[ids[i], k, s] * right[k, j], k)
+    )
+    mod = tvm.IRModule({"main": te.create_prim_func([table, ids, right, out])})
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-3, 4, shape).astype(dtype) for shape in [(7, 64, 8), (64, 24)])
+    rows = rng.integers(0, 7, 1608)  # the last tile is not full
+    result = cuda.run(scheduled(mod), a, rows, b, np.empty((1608, 8, 24), dtype))
+    np.testing.assert_array_equal(result.args[-1], np.einsum("iks,kj->isj", a[rows], b))

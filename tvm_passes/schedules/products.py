@@ -104,7 +104,9 @@ def _axes_by_user(block: Block, factors: list[Expr]) -> list[dict[Var, Expr]]:
 
 def _fastest(e: Expr, inliner: Inliner) -> set[Var]:
     """The axes in the last varying index of a value's first load of an argument."""
-    for load in reversed(ir.loads(e)):
+    loads = ir.loads(e)
+    in_addresses = ir.loads(*(index for load in loads for index in ir.children(load)))
+    for load in (x for x in reversed(loads) if not any(map(x.same_as, in_addresses))):
         if (store := inliner.defined.get(load.source)) is not None:
             axes = zip(store.cell.indices, ir.children(load), strict=True)
             where = {v: ir.cast(ir.dtype_of(v), i) for v, i in axes if type(v) is Var}

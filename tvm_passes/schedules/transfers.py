@@ -97,7 +97,9 @@ class Loader:
         widest = max(self._size, widest_element([update(1)], lanes, facts))
         self._staging = _staging(make, along, widest, vectors, product, facts)
         self.lanes, self.conditions = self._staging.lanes, self._staging.conditions
-        is_plain = type(operand.value) is TensorLoad and self.lanes * self._size == WIDEST
+        # A copy's address is computed beyond the edges too, so it must load nothing.
+        is_load = type(operand.value) is TensorLoad and len(ir.loads(operand.value)) == 1
+        is_plain = is_load and self.lanes * self._size == WIDEST
         has_copies = architecture(facts) >= ptx.ASYNCHRONOUS_SINCE
         self.is_asynchronous = is_plain and has_copies and not transposes
 
