@@ -77,3 +77,11 @@ def test_the_operators_that_stock_refuses_in_bfloat16(device):
     assert_same(device.run(refused_in_bfloat16(), x).returned, wanted)
     with pytest.raises(RuntimeError, match="only applies to float"):
         device.build(refused_in_bfloat16(), STOCK)
+
+
+def test_a_sum_of_one_term_gets_its_bias_once(cuda):
+    shapes = (8, 1), (1, 40), (40,)
+    mod = model(lambda x, w, bias: relax.op.matmul(x, w) + bias, *shapes)
+    args = [np.ones(shape, "float32") for shape in shapes]
+    assert (cuda.run(mod, *args).returned[0] == 2).all()
+    assert (cuda.run(mod, *args, pipeline=STOCK).returned[0] == 3).all()

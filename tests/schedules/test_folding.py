@@ -8,8 +8,9 @@ from tvm.relax import op
 
 import tvm_passes
 from tests.schedules.reducing import LENGTH, ROWS, model
-from tvm_passes.execution import toolchain
+from tvm_passes.execution import modules, toolchain
 from tvm_passes.execution.devices import STOCK
+from tvm_passes.schedules import folding
 
 T = op.permute_dims
 
@@ -91,6 +92,12 @@ def test_no_kernel_copies_an_operand(name):
     assert copies(built(name)) == CASES[name][2]
 
 
+def test_a_folded_product_keeps_its_name():
+    mod = relax.transform.LegalizeOps()(built("linear"))
+    folded = folding.fold_copies(mod, toolchain.cuda_target("sm_90"))
+    assert {x.name_hint for x in folded.functions} == {"main", "matmul"}
+
+
 def test_the_option_switches_it_off():
     assert copies(built("linear"), schedule_kernels=False) == 1
 
@@ -117,3 +124,13 @@ def test_a_copy_is_kept_if_its_source_changes(cuda):
 def test_tvms_own_pass_still_raises_on_a_gram_matrix():
     with pytest.raises((IndexError, tvm.error.InternalError)):
         relax.transform.FuseTransposeMatmul()(built("gram"))
+
+
+@pytest.mark.slow
+def test_the_commands_lower_a_folded_product_on_which_dlights_rule_raises():
+    def gram_of_a_stack(x):
+        stack = op.broadcast_to(x, (2, ROWS, LENGTH))
+        return op.matmul(T(T(stack, [0, 2, 1]), [0, 2, 1]), T(stack, [0, 2, 1]))
+
+    mod = model(gram_of_a_stack, ((ROWS, LENGTH), "float16"))
+    assert list(modules.tir_functions(mod, toolchain.cuda_target("sm_90")).functions)

@@ -5,10 +5,13 @@ Each replacement stays installed, and does as stock does outside `pass_context()
 
 import functools
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import s_tir, te, tirx
+from tvm.ir import TensorLoad, prim
 
 from tvm_passes import intrinsics, ir
 from tvm_passes.analysis.constants import FORMATS
@@ -75,13 +78,47 @@ def _exactly(name: str, operation: intrinsics.Intrinsic) -> Legaliser:
     return _binary(compute)
 
 
-def _schedule(stock: Callable[..., Any], func: tirx.PrimFunc, *args: Any, **kwargs: Any) -> Any:
-    """Runs DLight without the blocks of empty tensors, such as (6, 0), where it divides by zero."""
-    if _is_on() and not (body := _without_empty_blocks(func.body)).same_as(func.body):
+def _schedule(
+    stock: Callable[..., Any], func: tirx.PrimFunc, target: Any, rules: list[Any], **kwargs: Any
+) -> Any:
+    """Runs DLight without the blocks of empty tensors, such as (6, 0), where it divides by zero.
+
+    A rule that raises leaves the function to the next one.
+    """
+    if not _is_on():
+        return stock(func, target, rules, **kwargs)
+    if not (body := _without_empty_blocks(func.body)).same_as(func.body):
         func = func.with_body(body)
         if not any(type(s) is tirx.BufferStore for s in ir.substatements(body)):
             return [s_tir.Schedule(func)]
-    return stock(func, *args, **kwargs)
+    if not (body := _without_unit_sums(func.body)).same_as(func.body):
+        func = func.with_body(body)
+    for rule in rules[:-1]:
+        with suppress(Exception):
+            if (found := stock(func, target, [rule], **kwargs)) is not None:
+                return found
+    return stock(func, target, rules[-1:], **kwargs)
+
+
+def _without_unit_sums(s: Stmt) -> Stmt:
+    """Writes a reduction of one term as a plain store.
+
+    DLight inlines the next block into both its start and its update, so a bias is added twice.
+    """
+    if type(s) is not s_tir.SBlockRealize or (block := s.block).init is None:
+        return with_bodies(s, list(map(_without_unit_sums, ir.parts(s)[1])))
+    reduced = [axis for axis in block.iter_vars if axis.iter_type == tirx.IterVar.CommReduce]
+    is_unit = all(type(x.dom.extent) is prim.IntImm and x.dom.extent.value == 1 for x in reduced)
+    if not is_unit or not type(block.init) is type(block.body) is tirx.BufferStore:
+        return s
+
+    def started(load: Any) -> Any:
+        return block.init.value if load.source.same_as(block.init.buffer) else load
+
+    body = tvm_ffi.structural_map(block.body, (TensorLoad, started))
+    axes = [tirx.IterVar(x.dom, x.var, tirx.IterVar.DataPar) for x in block.iter_vars]
+    plain = s_tir.SBlock(axes, block.reads, block.writes, block.name_hint, body)
+    return s_tir.SBlockRealize(s.iter_values, s.predicate, plain)
 
 
 def _without_empty_blocks(s: Stmt) -> Stmt:

@@ -10,6 +10,7 @@ import functools
 from contextlib import suppress
 
 import tvm
+import tvm_ffi
 from tvm import relax, s_tir, tirx
 from tvm.ir import Call, GlobalVar, TensorLoad, Var, prim
 from tvm.relax.expr_functor import PyExprMutator, mutator
@@ -20,7 +21,7 @@ from tvm_passes.analysis.facts import Facts
 from tvm_passes.analysis.nature import buffer_parameters
 from tvm_passes.ir import Expr
 from tvm_passes.ir.marks import UNSCHEDULED
-from tvm_passes.options import Options
+from tvm_passes.options import Options, activated
 from tvm_passes.schedules import products
 from tvm_passes.schedules.blocks import Block, Unsuited, blocks_of, need, reduces
 
@@ -84,7 +85,7 @@ def _reading_through(
 def _suits_dlight(func: tirx.PrimFunc, target: Target) -> bool:
     """DLight knows a matrix whose axes are swapped, but raises on some sizes of it."""
     try:
-        with target:
+        with target, activated(None):  # or a slower rule would stand in for one that raises
             relax.pipeline.legalize_passes(target)[-1](tvm.IRModule({"main": func}))
     except Exception:
         return False
@@ -97,7 +98,7 @@ class _Folder(PyExprMutator):
         super().__init__(mod)
         # The layers of a model share their functions.
         self._reading_through = functools.cache(functools.partial(_reading_through, target=target))
-        self.changed = False
+        self.original_names: dict[str, str] = {}  # for the name of each folded function
         self.exposed: set[Var] = set()
 
     def _kernel_of(self, call: Expr | None) -> tirx.PrimFunc:
@@ -123,8 +124,8 @@ class _Folder(PyExprMutator):
                     arguments[k] = copy.args[1].fields[0]
         if func is original:
             return call
-        self.changed = True
         name = self.builder_.add_func(func, call.args[0].name_hint)
+        self.original_names[name.name_hint] = call.args[0].name_hint
         return relax.call_tir(name, arguments, call.ty_args[0])
 
 
@@ -147,4 +148,22 @@ def fold_copies(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
         if isinstance(func, relax.Function):
             folder.exposed = _exposed(func)
             folder.builder_.update_func(name, folder.visit_expr(func))
-    return relax.transform.DeadCodeElimination()(folder.builder_.get()) if folder.changed else mod
+    if not folder.original_names:
+        return mod
+    mod = relax.transform.DeadCodeElimination()(folder.builder_.get())
+    # Users know a function by its name, so a folded one takes that of an original that is gone.
+    names = {var.name_hint for var in mod.functions}
+    heirs = {old: new for new, old in folder.original_names.items() if new in names}
+    return _renamed(mod, {new: old for old, new in heirs.items() if old not in names})
+
+
+def _renamed(mod: tvm.IRModule, names: dict[str, str]) -> tvm.IRModule:
+    """`mod` with other names for some of the kernels that its Relax functions call."""
+    others = {var: func for var, func in mod.functions.items() if var.name_hint not in names}
+    builder = relax.BlockBuilder(tvm.IRModule(others, mod.attrs, mod.global_infos))
+    new = {name: builder.add_func(mod[name], wanted) for name, wanted in names.items()}
+    replacement = GlobalVar, lambda var: new.get(var.name_hint, var)
+    for var, func in others.items():
+        if isinstance(func, relax.Function):
+            builder.update_func(var, tvm_ffi.structural_map(func, replacement))
+    return builder.get()
