@@ -36,11 +36,12 @@ def test_along_x_too(emulator):
 
 
 def test_a_batched_product_stays_within_the_limits(emulator):
-    a = te.placeholder((tirx.Var("n", "int64"), 4, 4))
-    b = te.placeholder(a.shape)
+    """DLight schedules those of integers, and puts the batch on the grid's z axis."""
+    a = te.placeholder((tirx.Var("n", "int64"), 4, 4), "int32")
+    b = te.placeholder(a.shape, "int32")
     func = te.create_prim_func([a, b, topi.nn.batch_matmul(a, b, transpose_b=False)])
     program = emulator.build(scheduled(func, emulator.target))
-    launches = program.launches(*[Sparse((70000, 4, 4), "float32")] * 3)
+    launches = program.launches(*[Sparse((70000, 4, 4), "int32")] * 3)
     assert [max(launch.grid) for launch in launches] == [65535, 70000 - 65535]
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import tvm
 from tvm import te, topi
+from tvm.relax import op
 
 import tvm_passes
 from tests.schedules.multiplying import (
@@ -16,6 +17,7 @@ from tests.schedules.multiplying import (
     product,
     scheduled,
 )
+from tests.schedules.reducing import model
 from tvm_passes.analysis.facts import Facts
 from tvm_passes.execution import modules, sass, toolchain
 from tvm_passes.execution.devices import STOCK, Misaligned
@@ -230,6 +232,22 @@ def test_convolutions(cuda, size, stride, dtype):
         )
         actual = program(x, w, np.full(expected.shape, np.nan, dtype)).args[-1]
         assert_rounded_once(actual, expected, 4 * 2.0**-23 * bound)
+
+
+@pytest.mark.parametrize(("width", "dtype"), marked([(1, "float32"), (3, "float16")], quick=1))
+def test_grouped_convolutions(cuda, width, dtype):
+    """With a bias, DLight gets the first wrong."""
+    shapes = (2, 6, 5), (16, 3, width), (16, 1)
+    mod = model(
+        lambda x, w, bias: op.nn.conv1d(x, w, groups=2) + bias, *((s, dtype) for s in shapes)
+    )
+    rng = np.random.default_rng(0)
+    x, w, bias = (rng.integers(-3, 4, shape).astype(dtype) for shape in shapes)
+    windows = np.lib.stride_tricks.sliding_window_view(x, width, 2).reshape(2, 2, 3, -1, width)
+    expected = np.einsum("bgcxi,gfci->bgfx", windows, w.reshape(2, 8, 3, width)).reshape(2, 16, -1)
+    program = cuda.build(mod)
+    assert "memory_" in program.source  # the shared memory of our products
+    np.testing.assert_array_equal(program(x, w, bias).returned[0], expected + bias)
 
 
 @slow

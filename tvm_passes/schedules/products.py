@@ -15,6 +15,8 @@ from tvm_passes import ir
 from tvm_passes.analysis.facts import Facts
 from tvm_passes.analysis.targets import architecture
 from tvm_passes.ir import Expr, Stmt
+from tvm_passes.rewriting.rewrite import Rewriter
+from tvm_passes.rules import divmod
 from tvm_passes.schedules.blocks import Block, Inliner, blocks_of, digits, need, product_of, reduces
 from tvm_passes.schedules.elements import Store
 from tvm_passes.versions.host import Host
@@ -94,6 +96,33 @@ def _suits_tensor_cores(factors: list[Expr], facts: Facts) -> bool:
     return first == second and since is not None and architecture(facts) >= since
 
 
+def _with_groups_apart(block: Block, facts: Facts) -> Block:
+    """Splits the filters of a grouped convolution into a group and a filter within it.
+
+    The image is read at `filter // size`, so the group is a batch axis that both factors use.
+    """
+    store = block.stores[0]
+    for e in ir.subexpressions(store.value):
+        if type(e) is not prim.FloorDiv or type(e.a) is not Var or e.a not in block.spatial:
+            continue
+        size, extent = facts.terms(e.b).constant, block.spatial[e.a]
+        if not size or size < 2 or not facts.is_multiple(extent, size):
+            continue
+        group, member = (Var(name, ir.dtype_of(e)) for name in ("group", "member"))
+        parts = {group: extent // size, member: ir.const_like(size, extent)}
+        spatial: dict[Var, Expr] = {}
+        for axis, length in block.spatial.items():
+            spatial |= parts if axis.same_as(e.a) else {axis: length}
+        fold, inside = Rewriter(divmod.FOLD), facts.in_loop(member, 0, size)
+        inside = inside.in_loop(group, 0, parts[group])
+        cell, value = (
+            fold.expr(ir.substitute(x, {e.a: group * size + member}), inside)
+            for x in (store.cell, store.value)
+        )
+        return dataclasses.replace(block, spatial=spatial, stores=[Store(cell, (), value)])
+    return block
+
+
 def _axes_by_user(block: Block, factors: list[Expr]) -> list[dict[Var, Expr]]:
     """The spatial axes that both factors use, those of only the first, and of only the second."""
     first, second = (set(ir.variables(factor)) for factor in factors)
@@ -135,6 +164,9 @@ def read(func: tirx.PrimFunc, facts: Facts) -> Product:
     block, *other_sums = (block for block in blocks if block.reduced)
     need(not other_sums)
     factors = _factors(block, facts)
+    if not all(_axes_by_user(block, factors)[1:]):
+        block = _with_groups_apart(block, facts)
+        factors = _factors(block, facts)
     shared, first, second = _axes_by_user(block, factors)
     need(first and second)
     if next(axis for axis in reversed(block.spatial) if axis not in shared) in first:
