@@ -179,3 +179,13 @@ class Inliner:
         indices = [self.inlined(index, facts) for index in indices]
         self.loaded.append((buffer, indices))
         return self.cell(buffer, indices, facts)
+
+    def output_at(self, buffer: Var, reduced: Expr, facts: Facts) -> Store:
+        """The store to the output `buffer`, at the same position as a reduction's cell."""
+        shapes = [list(map(facts.terms, x.shape)) for x in (buffer, reduced.source)]
+        need(facts.terms(product_of(buffer.shape)) == facts.terms(product_of(reduced.source.shape)))
+        axes = {Var("axis", "int64"): size for size in buffer.shape}
+        reshaped = digits(self.position, axes)
+        indices = ir.children(reduced) if shapes[0] == shapes[1] else [reshaped[x] for x in axes]
+        value = self.inlined(tirx.BufferLoad(buffer, indices), facts)
+        return Store(self.cell(buffer, indices, facts), (), value)

@@ -146,17 +146,6 @@ def _fastest(e: Expr, inliner: Inliner) -> set[Var]:
     return set()
 
 
-def _output(buffer: Var, summed: Expr, inliner: Inliner, facts: Facts) -> Store:
-    """The store to the output `buffer`, at the same position as the sum's cell `summed`."""
-    shapes = [list(map(facts.terms, x.shape)) for x in (buffer, summed.source)]
-    need(facts.terms(product_of(buffer.shape)) == facts.terms(product_of(summed.source.shape)))
-    axes = {Var("axis", "int64"): size for size in buffer.shape}
-    reshaped = digits(inliner.position, axes)
-    indices = ir.children(summed) if shapes[0] == shapes[1] else [reshaped[x] for x in axes]
-    value = inliner.inlined(tirx.BufferLoad(buffer, indices), facts)
-    return Store(inliner.cell(buffer, indices, facts), (), value)
-
-
 def read(func: tirx.PrimFunc, facts: Facts) -> Product:
     """`func` as a product. Raises Unsuited for any other kind of function."""
     need(reduces(func))
@@ -196,7 +185,7 @@ def read(func: tirx.PrimFunc, facts: Facts) -> Product:
         for factor, outer, own in zip(factors, (rows, columns), (first, second), strict=True)
     )
     total = inliner.results[summed.source] = Var("total", ir.dtype_of(summed))
-    stores = [_output(buffer, summed, inliner, at_cell) for buffer in inliner.outputs]
+    stores = [inliner.output_at(buffer, summed, at_cell) for buffer in inliner.outputs]
     need(stores)
     # A thread loads what its stores need before it has their sums.
     need(total not in set(ir.variables(*ir.loads(*(store.value for store in stores)))))

@@ -16,7 +16,7 @@ from tvm import tirx
 from tvm_passes import ir
 from tvm_passes.analysis.facts import Facts
 from tvm_passes.ir.marks import UNSCHEDULED
-from tvm_passes.schedules import matmul, products, reductions, rows
+from tvm_passes.schedules import matmul, products, reductions, rows, windows
 from tvm_passes.schedules.blocks import Unsuited
 from tvm_passes.versions.launches import has_host_code
 
@@ -40,6 +40,8 @@ def _writer(func: tirx.PrimFunc, facts: Facts) -> Callable[[], tirx.PrimFunc] | 
         return functools.partial(matmul.schedule, func, products.read(func, facts), facts)
     with suppress(Unsuited):
         return functools.partial(rows.schedule, func, reductions.read(func, facts), facts)
+    with suppress(Unsuited):
+        return functools.partial(windows.schedule, func, windows.read(func, facts))
     return None
 
 
