@@ -169,7 +169,7 @@ def test_demo_from_another_directory(tmp_path):
     command = [sys.executable, "-m", "tvm_passes", "demo"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
     assert "10 of 10 match NumPy" in done.stdout and "split_heads" in done.stdout
-    assert done.stdout.count(" 16 B") == 9  # all but the matrix product
+    assert done.stdout.count(" 16 B") == 10
     assert not list(tmp_path.iterdir())
 
 

@@ -62,14 +62,15 @@ def test_constant_folding_keeps_the_contract_in_a_context(device):
 
 
 @pytest.mark.slow
-def test_tensor_cores(cuda):
+@pytest.mark.parametrize(("ours", "instruction"), [(True, "m16n8k16"), (False, "wmma::mma_sync")])
+def test_tensor_cores_with_our_schedule_and_with_dlights(cuda, ours, instruction):
     rng = np.random.default_rng(0)
     weight = rng.integers(-2, 3, (256, 256)).astype("float16")  # every sum is exact
     mod = networks.model(
         lambda x: relax.op.matmul(x, relax.const(weight)), (("batch", "length", 256), "float16")
     )
-    program = cuda.build(mod)
-    assert "wmma::mma_sync" in program.source
+    program = cuda.build(mod, options=tvm_passes.Options(schedule_kernels=ours))
+    assert instruction in program.source
     for shape in [(1, 1), (2, 131)]:
         x = rng.integers(-2, 3, (*shape, 256)).astype("float16")
         np.testing.assert_array_equal(program(x).returned[0], x @ weight)
