@@ -30,6 +30,7 @@ from tvm_passes.versions.choice import Version, choose, is_implied, open_conditi
 from tvm_passes.versions.conditions import Condition
 
 FEW_ROWS = 32  # up to here, reading the right operand takes longer than the arithmetic
+DEEP = 512  # float32 sums of this many terms take so long that vector stores save next to nothing
 # Blocks that run together should share their operands in the L2 cache. So where a row of tiles is
 # longer than `WIDE`, blocks go down a stripe of `STRIPE` rows of tiles before they go across.
 WIDE, STRIPE = 32, 8
@@ -212,6 +213,8 @@ def _plans(
     pairs = zip(loaders[Vectors.ALL], loaders[Vectors.CERTAIN], strict=True)
     if any(a.lanes != b.lanes for a, b in pairs):  # odd sizes need a version, and each costs time
         del plans[1]
+    elif kind is tilings.REGISTERS and product.facts.less_equal(DEEP, product.depth.size):
+        del plans[2]  # it differs from the next only in its stores
     if tuned is not None:
         plans = [_Plan("tuned_tiles", tuned, x, []) for x in (Vectors.ALL, Vectors.CERTAIN)]
     # The last version serves misaligned pointers and 64-bit indices, which constant sizes seldom
