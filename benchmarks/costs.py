@@ -1,6 +1,7 @@
 """What the passes cost, beside stock: build time, peak memory, library size, spills and occupancy.
 
-Needs no GPU. Each build runs in a fresh process, and its time is CPU time with NVRTC included.
+Needs no GPU. Each build runs in a fresh process, and its time is CPU time with NVRTC included. A
+model is built whole, Relax's passes too.
 """
 
 import resource
@@ -9,7 +10,9 @@ import time
 from pathlib import Path
 from typing import Annotated, Any
 
+import tvm
 import typer
+from tvm.runtime import Executable
 
 from benchmarks import workloads
 from benchmarks.command import Names, run
@@ -27,10 +30,14 @@ ARCH = "sm_90"
 
 def _build(name: str, pipeline: str, inspect: bool) -> dict[str, Any]:
     target = toolchain.cuda_target(ARCH)
-    workload, start = workloads.load(name, target), time.process_time()
-    with source_only():
-        executable = build(workload.mod, target, pipeline)
-    cubin = toolchain.compile_cubin(cuda_source(executable), ARCH)
+
+    def compiled(mod: tvm.IRModule) -> tuple[Executable, bytes]:
+        with source_only():
+            executable = build(mod, target, pipeline)
+        return executable, toolchain.compile_cubin(cuda_source(executable), ARCH)
+
+    workload, start = workloads.whole(name, target), time.process_time()
+    executable, cubin = compiled(workload.mod)
     found: dict[str, Any] = {
         "seconds": time.process_time() - start,
         "peak_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
@@ -41,6 +48,9 @@ def _build(name: str, pipeline: str, inspect: bool) -> dict[str, Any]:
         library = Path(folder, "library.so")
         export_with_cubins(executable, library, lambda _: cubin)
         found["library_bytes"] = library.stat().st_size
+    if workload.is_graph:  # its kernels can be called one by one only in a build of their own
+        workload = workloads.load(name, target)
+        executable, cubin = compiled(workload.mod)
     program, code = Device("emulator").adopt(executable), sass.disassemble(cubin)
     host, found["functions"] = program.load(kernels=False), {}
     for function, func in workload.functions.items():
