@@ -9,17 +9,18 @@ import os
 import socket
 import struct
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NoReturn, Self
 
 import numpy as np
 import tvm
 import tvm_ffi
-from tvm.rpc import base, server
+from tvm.rpc import base
 from tvm.s_tir.meta_schedule.runner import RPCConfig
 
 from tvm_passes.autotune.jobs import Site
+from tvm_passes.compat import rpc_server
 from tvm_passes.execution import tensors, timing, toolchain
 from tvm_passes.execution.devices import Program
 from tvm_passes.execution.timing import Time
@@ -167,31 +168,18 @@ def serve_here(descriptor: int, tracker: Tracker) -> None:
     the CUDA libraries that pip installed, and offers our timer.
     """
     listener = socket.socket(fileno=descriptor)
-    serving: Callable[..., None] = server._serving
-    environment: Callable[..., Any] = server._server_env
-
-    def survive(connection: socket.socket, *args: Any) -> None:
-        directory = os.getcwd()
-        try:
-            serving(connection, *args)
-        except RuntimeError as error:
-            server.logger.warning("%s", error)
-            os.chdir(directory)
-            connection.close()
-
-    def with_cuda(*args: Any) -> Any:
-        toolchain.gpu_present()
-        tvm_ffi.register_global_func(_TIMER, _gpu_seconds)
-        return environment(*args)
-
-    vars(server).update(_serving=survive, _server_env=with_cuda)
-    host, port = listener.getsockname()[:2]
+    host = listener.getsockname()[0]
     # Without an address of its own, a server is known by the one from which it calls the tracker.
     address = None if ipaddress.ip_address(host).is_unspecified else host
     with listener, suppress(KeyboardInterrupt):
-        server._listen_loop(
-            listener, port, tracker.key, (tracker.host, tracker.port), None, address
+        rpc_server.listen(
+            listener, (tracker.host, tracker.port), tracker.key, address, _prepare_session
         )
+
+
+def _prepare_session() -> None:
+    toolchain.gpu_present()
+    tvm_ffi.register_global_func(_TIMER, _gpu_seconds)
 
 
 def _gpu_seconds(module: Any, *args: Any) -> float:
