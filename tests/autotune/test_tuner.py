@@ -177,7 +177,7 @@ def test_every_candidate_is_built_by_the_chosen_pipeline(
     assert seen == [nan_equals_itself] * 2
 
 
-def test_scalar_parameters_and_twin_functions(tmp_path, llvm):
+def test_scalar_parameters_and_identical_functions(tmp_path, llvm):
     def make(rows):
         x, factor, shift = matrix(rows, 8), te.var("factor", "float32"), te.var("shift", "int32")
         y = te.compute(x.shape, lambda i, j: x[i, j] * factor + shift.astype("float32"), "y")

@@ -105,7 +105,7 @@ class Facts:
 
     @property
     def target_kind(self) -> str | None:
-        """ "cuda", "llvm", or None for a pass that runs with no target."""
+        """Either "cuda" or "llvm", or None for a pass that runs with no target."""
         return None if self.target is None else self.target.kind.name
 
     # Entering scopes

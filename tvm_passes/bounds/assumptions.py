@@ -18,7 +18,7 @@ def assumed_by(s: Stmt) -> Expr | None:
 
 
 def is_about_sizes(condition: Expr, func: tirx.PrimFunc, facts: Facts) -> bool:
-    """Whether the host can evaluate it as the function is entered."""
+    """Whether `condition` uses only the function's sizes, so that it can be tested on entry."""
     variables = set(ir.variables(condition))
     return variables <= set(declared.sizes(func)) and not facts.reads_memory(condition)
 

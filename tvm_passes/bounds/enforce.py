@@ -69,7 +69,7 @@ def _raise(message: str, sizes: list[Var]) -> Stmt:
     ]
     pieces.append((f" {'are' if len(sizes) > 1 else 'is'} {message}", "%s", ir.const(0, "int64")))
     room = sum(len(text.encode()) + _LONGEST_NUMBER for text, _, _ in pieces)
-    memory = tirx.tvm_stack_alloca("shape", room // 8 + 1)  # in words
+    memory = tirx.tvm_stack_alloca("shape", room // 8 + 1)  # counted in 8-byte words
     start, length = Var("message", memory.ty), ir.const(0, "int32")
     steps: list[Stmt] = [tirx.Bind(start, memory)]
     for text, form, value in pieces:

@@ -29,7 +29,7 @@ from tvm_passes.versions.conditions import Condition
 from tvm_passes.versions.empty import only_if
 from tvm_passes.versions.host import Host, Unfit
 
-MOST_ARGUMENTS = 128  # that one kernel gains; CUDA takes 4 KB of them
+MOST_ARGUMENTS = 128  # that narrowing may add to a kernel; CUDA allows 4 KB of arguments
 
 
 def _is_candidate(launch: Stmt) -> bool:

@@ -98,7 +98,7 @@ class Narrower(Mutator):
         return self.indices.use(value)
 
     def _widened(self, value: Narrow, terms: Terms, dtype: str) -> Expr:
-        """A 32-bit value cast back to 64 bits. It is a gain only if it saves a division."""
+        """A 32-bit value cast back to 64 bits, which pays only if it spares a 64-bit division."""
         divisors = (a.args[1] for a in terms.nested_atoms() if a.kind in ("div", "mod"))
         self.gains |= any(d.constant is None for d in divisors)
         return ir.cast(dtype, self.indices.use(value))
@@ -147,8 +147,8 @@ class Narrower(Mutator):
         elif kind is prim.Add and (gathered := self._gather(e, facts)) is not None:
             return gathered
         elif ir.op_name(e) == "tirx.tvm_access_ptr":
-            # Tensor-core loads take a pointer, and constants are folded into that only in 64 bits
-            # too.
+            # Tensor-core loads take a pointer. The CUDA compiler folds constants into it only if
+            # the offset has 64 bits.
             args = [self.index(arg, facts) for arg in e.args]
             return ir.with_children(e, [*args[:2], _as_offsets(args[2]), *args[3:]])
         return self.inside_expr(e, facts)
@@ -203,7 +203,7 @@ class Narrower(Mutator):
         return tirx.Bind(s.var, self.expr(s.value, facts))
 
     def _define_binding(self, atom: Atom, s: Stmt, facts: Facts) -> None:
-        """Give a 32-bit form to a variable that is an atom, as it is if its value is opaque."""
+        """Give a 32-bit form to a bound variable that terms hold as an atom, not by its value."""
         if not atom.data and ir.lanes_of(atom.dtype) == 1:
             try:
                 self.indices.define(atom, self.indices.narrow(facts.terms(s.value), facts))

@@ -22,7 +22,7 @@ def hoist(launch: Stmt, facts: Facts) -> Stmt:
 
 
 class _Hoister(Mutator):
-    """Hoists only data with a `keep` in it, because ProtectData makes that exact on the host."""
+    """Moves only data that holds a `keep`: ProtectData makes only that exact on the host."""
 
     learns_from_original = True
 
@@ -31,7 +31,7 @@ class _Hoister(Mutator):
         self._host = Computable(facts)
 
     def expressions(self, s: Stmt, exprs: list[Expr], facts: Facts) -> list[Expr]:
-        """The host computes a thread extent already."""
+        """Leaves thread extents alone, since the host computes them already."""
         return exprs if ir.is_thread_scope(s) else super().expressions(s, exprs, facts)
 
     def visit(self, e: Expr, facts: Facts) -> Expr:
@@ -60,7 +60,10 @@ class _Hoister(Mutator):
 
 
 def _checked(division: Expr) -> Expr:
-    """The host divides even where the kernel would not, so a `keep` has the divisor checked."""
+    """Wraps the divisor in a `keep`, for which ProtectData adds a check against 0.
+
+    The host computes the division even if it is in a branch that the kernel never takes.
+    """
     divisor = division.b
     is_safe = type(divisor) is prim.IntImm and divisor.value > 0
     return division if is_safe else type(division)(division.a, ir.keep(divisor, 0))

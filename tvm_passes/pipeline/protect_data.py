@@ -26,7 +26,7 @@ from tvm_passes.compat.wide_vectors import split_wide_vectors
 from tvm_passes.ir import marks
 from tvm_passes.pipeline.table import Place
 from tvm_passes.rewriting.passes import function_pass
-from tvm_passes.semantics.equal_addresses import unify_fixed_addresses, unify_shared_addresses
+from tvm_passes.semantics.equal_addresses import unify_shared_addresses, unify_unchanging_addresses
 from tvm_passes.semantics.exact_math import make_exact
 from tvm_passes.semantics.hide import hide_data
 from tvm_passes.semantics.legalize import legalize_data
@@ -52,7 +52,7 @@ def cover() -> Pass:
 
 
 def allow_compaction() -> Pass:
-    return function_pass(_NAME, _SWITCH, unify_fixed_addresses)
+    return function_pass(_NAME, _SWITCH, unify_unchanging_addresses)
 
 
 def widen() -> Pass:

@@ -55,7 +55,7 @@ def ScheduleKernels(options: Options | None = None) -> Pass:
 
 
 def schedule_deferred() -> Pass:
-    """On llvm, only a tuned schedule is ever put off."""
+    """Gives deferred functions their schedule. On llvm, only tuned functions are deferred."""
     return _scheduling(unscheduled.schedule_deferred, ("cuda", "llvm"))
 
 
@@ -72,5 +72,8 @@ def fold_copies() -> Pass:
 
 
 def except_compact(compact: Pass) -> Pass:
-    """TVM would take seconds to find that it cannot shrink the arrays of a schedule of ours."""
+    """Keeps TVM's pass that shrinks buffers off the functions that we scheduled.
+
+    Their buffers are as small as they can be, and it would take seconds to find that out.
+    """
     return sparing(compact, lambda func: COMPACT in func.attrs)

@@ -67,7 +67,7 @@ def _applied(mod: tvm.IRModule, target: Target | None) -> tvm.IRModule:
 
 
 def apply_to_model() -> Pass:
-    """For a Relax model, once it is legalized. It is fused as it was for tuning."""
+    """Applies the tuning directory to a legalized Relax model, which it fuses as tuning did."""
 
     def run(mod: tvm.IRModule, _: PassContext) -> tvm.IRModule:
         if _APPLIED in mod.attrs:

@@ -46,7 +46,7 @@ def rule(*nodes: type, once: bool = False) -> Callable[[Callable[[Any, Facts], A
 
 
 def _turns_index(old: Expr, new: Expr, facts: Facts) -> bool:
-    """Whether a rule has dropped the last operand that made an integer or a condition data."""
+    """Whether a rewrite turned data into an index, as `x * 0 + n -> n` does for a loaded x."""
     return new is not old and facts.is_data(old) and not facts.is_data(new)
 
 
@@ -122,7 +122,7 @@ class Rewriter(Mutator):
         return super().function(func, facts)
 
     def _is_computed_with(self, var: Expr) -> bool:
-        """Whether `var` is an operand of some operation for which being data makes a difference."""
+        """Whether `var` is bound again, or used where data and indices behave differently."""
         if self._body is None:
             return True
         nodes, statements = ir.expressions_under(self._body), ir.substatements(self._body)

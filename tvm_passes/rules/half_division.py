@@ -78,7 +78,7 @@ class _Hoister(Mutator):
             owners = [v for v in ir.variables(s.data) if tirx.is_buffer_var(v)]
             if len(owners) == 1:
                 self._viewed[s.buffer] = self._owner(owners[0])
-        if type(s) is not tirx.For or not (divisors := self._fixed_divisors(s, facts)):
+        if type(s) is not tirx.For or not (divisors := self._invariant_divisors(s, facts)):
             return self.inside_stmt(s, facts)
         names = [(b, Var("divisor", b.ty), Var("reciprocal", "float32")) for b in divisors]
 
@@ -100,7 +100,7 @@ class _Hoister(Mutator):
     def _owner(self, buffer: Expr) -> Var:
         return self._viewed.get(buffer, buffer)
 
-    def _fixed_divisors(self, loop: Stmt, facts: Facts) -> list[Expr]:
+    def _invariant_divisors(self, loop: Stmt, facts: Facts) -> list[Expr]:
         """The divisors in a loop that can be computed once, before it."""
         nodes = list(ir.expressions_under(loop.body))
         divisors = [_scalar(e.b) for e in nodes if _expands(e, facts)]
@@ -129,13 +129,13 @@ class _Hoister(Mutator):
                 return facts.positive(e.b)
             return not ir.uses_state(e)
 
-        fixed: list[Expr] = []
+        invariant: list[Expr] = []
         for b in divisors:
-            if ir.lanes_of(ir.dtype_of(b)) != 1 or any(facts.same(b, other) for other in fixed):
+            if ir.lanes_of(ir.dtype_of(b)) != 1 or any(facts.same(b, other) for other in invariant):
                 continue
             if not ir.uses(b, defined) and all(map(movable, ir.subexpressions(b))):
-                fixed.append(b)
-        return fixed
+                invariant.append(b)
+        return invariant
 
 
 def _in_bounds(load: Expr, facts: Facts) -> bool:

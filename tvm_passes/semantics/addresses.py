@@ -79,7 +79,7 @@ def _without_lane(e: Expr, lanes: int, facts: Facts) -> Expr | None:
     if all(facts.is_multiple(i, lanes) for _, i in indices):
         return None
     i, g = _sum(indices), ir.const_like(lanes, e)
-    # Inside the data it could wrap, but not alone.
+    # Added to data, the indices may wrap. Summed on their own they are an index, which must fit.
     if len(indices) > 1 and not facts.fits(i, ir.dtype_of(e)):
         return None
     first_lane = type(e)(_sum([*data, (True, prim.Mul(prim.FloorDiv(i, g), g))]), e.b)

@@ -17,7 +17,7 @@ from tvm_passes.analysis.memory import Memory, written_by
 from tvm_passes.ir import Expr, Stmt, marks
 
 
-def unify_fixed_addresses(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
+def unify_unchanging_addresses(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
     """Unifies the addresses into the function's own buffers, if no store can change them.
 
     Were the address `cursor[0]` unified, its buffer would shrink to one cell although it moves.
@@ -26,10 +26,10 @@ def unify_fixed_addresses(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
         return func
     memory, written, arguments = Memory(func), written_by(func.body), set(func.params)
 
-    def is_fixed(buffer: Var) -> bool:
+    def is_read_only(buffer: Var) -> bool:
         return buffer not in written and not memory.is_view(buffer)
 
-    return _unified(func, lambda buffer: buffer not in arguments, is_fixed)
+    return _unified(func, lambda buffer: buffer not in arguments, is_read_only)
 
 
 def unify_shared_addresses(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:

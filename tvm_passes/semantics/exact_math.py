@@ -55,7 +55,7 @@ def _exact(e: Expr) -> Expr:
 
 
 def _cast(e: Expr) -> Expr:
-    """Only these casts differ under fast math. For the rest, a subnormal is as good as 0."""
+    """Keeps subnormals in the casts where fast math's flush to 0 would change the result."""
     match element(e.value), element(e):
         case "float32", "float64":
             return IEEE["widen"](e.value, dtype=ir.dtype_of(e))
