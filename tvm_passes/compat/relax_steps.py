@@ -91,8 +91,7 @@ def _schedule(
         func = func.with_body(body)
         if not any(type(s) is tirx.BufferStore for s in ir.substatements(body)):
             return [s_tir.Schedule(func)]
-    if not (body := _without_unit_sums(func.body)).same_as(func.body):
-        func = func.with_body(body)
+    func = ir.with_body(func, _without_unit_sums(func.body))
     for rule in rules[:-1]:
         with suppress(Exception):
             if (found := stock(func, target, [rule], **kwargs)) is not None:

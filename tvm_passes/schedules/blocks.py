@@ -32,6 +32,11 @@ class Block:
     stores: list[Store]
     starts: list[Store]
 
+    def is_sum(self, facts: Facts) -> bool:
+        """Whether its first store adds a term to the cell, as `cell = cell + term`."""
+        store = self.stores[0]
+        return type(store.value) is prim.Add and facts.same(store.value.a, store.cell)
+
 
 def need(holds: object) -> None:
     if not holds:

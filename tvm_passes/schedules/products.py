@@ -75,7 +75,7 @@ def _factors(block: Block, facts: Facts) -> list[Expr]:
     need(len(block.stores) == len(block.starts) == 1)
     store, start = block.stores[0], block.starts[0].value
     need(type(start) is prim.FloatImm and start.value == 0 and start.ty.dtype.bits <= 32)
-    need(type(store.value) is prim.Add and facts.same(store.value.a, store.cell))
+    need(block.is_sum(facts))
     term = _before_widening(store.value.b)
     need(type(term) is prim.Mul and store.buffer not in {x.source for x in ir.loads(term)})
     narrow = [_before_widening(term.a), _before_widening(term.b)]

@@ -70,8 +70,7 @@ def read(func: tirx.PrimFunc, facts: Facts) -> Windows:
     reduced = ir.substitute(store.cell, where)
     inliner = Inliner(func, blocks, Inliner.offset(store.buffer, ir.children(reduced), at_output))
     dtype, update = ir.dtype_of(store.cell), store.value
-    is_sum = type(update) is prim.Add and facts.same(update.a, store.cell)
-    widens = is_sum and dtype in ("float16", "bfloat16")
+    widens = block.is_sum(facts) and dtype in ("float16", "bfloat16")
     held = register("window", "float32" if widens else dtype)
     inliner.results[store.buffer] = ir.cast(dtype, held)
 
