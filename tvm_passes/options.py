@@ -105,6 +105,12 @@ def active_options() -> Options | None:
     return _active.get()
 
 
+def protects_data() -> bool:
+    """Whether this thread is inside a `pass_context()` that has `protect_data` on."""
+    options = active_options()
+    return options is not None and options.protect_data
+
+
 @contextmanager
 def activated(options: Options | None) -> Iterator[None]:
     """Make `options` the active ones. With None, builds inside are stock again."""

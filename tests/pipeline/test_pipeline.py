@@ -216,3 +216,23 @@ def test_import_loads_no_tuner_solver_or_cuda_library():
         assert callable(tvm_passes.autotune.tune)
     """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_eight_threads_enter_the_context_for_the_first_time_together():
+    script = """
+import sys, threading
+from concurrent.futures import ThreadPoolExecutor
+import tvm_passes
+
+sys.setswitchinterval(1e-6)
+barrier = threading.Barrier(8)
+
+def enter(_):
+    barrier.wait()
+    with tvm_passes.pass_context():
+        pass
+
+with ThreadPoolExecutor(8) as pool:
+    list(pool.map(enter, range(8)))
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

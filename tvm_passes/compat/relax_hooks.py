@@ -11,7 +11,6 @@ from tvm.target import Target
 from tvm_passes.options import active_options
 
 
-@functools.cache
 def run_before(make: Callable[[], Pass], anchor: str) -> None:
     """Installs a hook that runs `make()` before the pass `anchor`.
 
@@ -30,7 +29,6 @@ def run_before(make: Callable[[], Pass], anchor: str) -> None:
     setattr(transform, anchor, with_ours)
 
 
-@functools.cache
 def run_after_legalizing(make: Callable[[], Pass]) -> None:
     """Installs a hook that runs `make()` after each `LegalizeOps`."""
     from tvm.relax import transform
@@ -46,7 +44,6 @@ def run_after_legalizing(make: Callable[[], Pass]) -> None:
     transform.LegalizeOps = with_ours
 
 
-@functools.cache
 def run_on_cuda_before(make: Callable[[], Pass], anchor: str) -> None:
     """Installs a hook that runs `make()` before `anchor`, only in Relax's default CUDA pipeline."""
     from tvm.relax.backend import cuda

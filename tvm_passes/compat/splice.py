@@ -145,7 +145,6 @@ def spliced_lists(
     return stage("lower", lower), lambda: on_host, lambda: on_device
 
 
-@functools.cache
 def intercept(ours: Callable[[], Pipeline], watched: Callable[[Pass, str], Pass]) -> None:
     """From now on, inside `pass_context()`: `ours` is the default, and any other is `watched`."""
 

@@ -1,5 +1,6 @@
 """The pipeline that the table describes, and the ways to switch it on."""
 
+import functools
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -10,7 +11,7 @@ from tvm.ir.transform import Pass, PassContext
 from tvm.tirx.compilation_pipeline import register_tir_pipeline
 
 from tvm_passes import transform
-from tvm_passes.compat import relax_hooks, relax_steps, splice
+from tvm_passes.compat import dlight, relax_hooks, relax_steps, splice
 from tvm_passes.compat.dead_reshapes import drop_dead_reshapes
 from tvm_passes.compat.names import legalise_names
 from tvm_passes.compat.splice import Passes, Pipeline, Step, spliced_pipeline
@@ -93,6 +94,22 @@ def register() -> None:
     register_tir_pipeline(BASELINE, _baseline)
 
 
+_patching = threading.Lock()  # `functools.cache` alone lets several threads make the first call
+
+
+@functools.cache
+def _patch_tvm() -> None:
+    """Installs our hooks in TVM. They stay, and do as stock does outside `pass_context()`."""
+    splice.intercept(pipeline, missed.watched)
+    bound_passes.join_relax_pipelines()
+    relax_steps.install()
+    dlight.install()
+    relax_hooks.run_before(drop_dead_reshapes, "ToNonDataflow")
+    relax_hooks.run_on_cuda_before(schedule_passes.fold_copies, "FuseOps")
+    relax_hooks.run_on_cuda_before(transform.ScheduleKernels, "ApplyDefaultSchedule")
+    relax_hooks.run_after_legalizing(tuning.apply_to_model)
+
+
 class pass_context:
     """A `PassContext` in which every build on this thread goes through the passes.
 
@@ -113,13 +130,8 @@ class pass_context:
         self._open: dict[int, list[ExitStack]] = {}  # by thread
 
     def __enter__(self) -> PassContext:
-        splice.intercept(pipeline, missed.watched)
-        bound_passes.join_relax_pipelines()
-        relax_steps.install()
-        relax_hooks.run_before(drop_dead_reshapes, "ToNonDataflow")
-        relax_hooks.run_on_cuda_before(schedule_passes.fold_copies, "FuseOps")
-        relax_hooks.run_on_cuda_before(transform.ScheduleKernels, "ApplyDefaultSchedule")
-        relax_hooks.run_after_legalizing(tuning.apply_to_model)
+        with _patching:
+            _patch_tvm()
         with ExitStack() as stack:
             stack.enter_context(tuning.using(self._work_dir or tuning.active()))
             stack.enter_context(activated(self._options or active_options() or Options()))
