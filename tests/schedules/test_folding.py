@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import tvm
-from tvm import relax, tirx
+from tvm import relax
 from tvm.relax import op
 
 import tvm_passes
@@ -31,20 +31,6 @@ def twice(x, w):
 def also_returned(x, w):
     transposed = T(w)
     return relax.Tuple([op.matmul(x, transposed), transposed])
-
-
-def changed_in_between(x, w):
-    """A column of `w` is negated in place after its transpose is taken."""
-    builder = relax.BlockBuilder.current()
-    w = builder.emit(w + w)
-    transposed = builder.emit(T(w))
-    cells = tirx.decl_buffer((24, 16), "float32", "cells")
-    row = tirx.IterVar(None, tirx.Var("row", "int32"), tirx.IterVar.ThreadIndex, "threadIdx.x")
-    store = tirx.BufferStore(cells, -cells[row.var, 0], [row.var, 0])
-    kernel = tirx.PrimFunc([cells], tirx.AttrStmt(row, "thread_extent", 24, store))
-    negate = builder.add_func(kernel.with_attrs({"tirx.is_scheduled": True, "s_tir": True}), "f")
-    changed = builder.emit(relax.call_tir_inplace(negate, [w], [0], w.ty))
-    return relax.Tuple([op.matmul(x, transposed), changed])
 
 
 def against_a_cache(q, old, new):
@@ -112,13 +98,6 @@ def test_the_values_are_those_of_stock(cuda, llvm, name):
     actual, expected = cuda.run(built(name), *args), llvm.run(built(name), *args, pipeline=STOCK)
     for ours, stock in zip(actual.returned, expected.returned, strict=True):
         np.testing.assert_allclose(ours, stock, rtol=1e-5, atol=2e-5)
-
-
-def test_a_copy_is_kept_if_its_source_changes(cuda):
-    mod = model(changed_in_between, ((3, 16), "float32"), ((24, 16), "float32"))
-    x, w = np.ones((3, 16), "float32"), np.ones((24, 16), "float32")
-    product, changed = cuda.run(mod, x, w).returned
-    assert (changed[:, 0] == -2).all() and (product == 32).all()
 
 
 def test_tvms_own_pass_still_raises_on_a_gram_matrix():

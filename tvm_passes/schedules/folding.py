@@ -24,6 +24,7 @@ from tvm_passes.ir.marks import UNSCHEDULED
 from tvm_passes.options import Options, activated
 from tvm_passes.schedules import products
 from tvm_passes.schedules.blocks import Block, Unsuited, blocks_of, need, reduces
+from tvm_passes.schedules.writes import Writes
 
 Axes = tuple[int | None, ...]
 """For each axis of a copy's source, the axis of its result. None where the index is always 0."""
@@ -94,12 +95,13 @@ def _suits_dlight(func: tirx.PrimFunc, target: Target) -> bool:
 
 @mutator
 class _Folder(PyExprMutator):
+    writes: Writes  # of the function being visited
+
     def __init__(self, mod: tvm.IRModule, target: Target) -> None:
         super().__init__(mod)
         # The layers of a model share their functions.
         self._reading_through = functools.cache(functools.partial(_reading_through, target=target))
         self.original_names: dict[str, str] = {}  # for the name of each folded function
-        self.exposed: set[Var] = set()
 
     def _kernel_of(self, call: Expr | None) -> tirx.PrimFunc:
         need(type(call) is Call and ir.op_name(call) == "relax.call_tir")
@@ -107,8 +109,8 @@ class _Folder(PyExprMutator):
         need(type(call.args[0]) is GlobalVar and isinstance(call.args[1], relax.Tuple))
         return self.builder_.get()[call.args[0]]
 
-    def visit_call_(self, call: Call) -> Expr:
-        call = self.visit_expr_post_order(call)
+    def visit_call_(self, reader: Call) -> Expr:
+        call = self.visit_expr_post_order(reader)
         try:
             func = original = self._kernel_of(call)
         except Unsuited:
@@ -119,9 +121,10 @@ class _Folder(PyExprMutator):
                 while isinstance(arguments[k], relax.Var):  # a broadcast may follow a transpose
                     copy = self.lookup_binding(arguments[k])
                     axes = _axes_of_copy(self._kernel_of(copy))
-                    need(copy.args[1].fields[0] not in self.exposed)
+                    source = copy.args[1].fields[0]
+                    need(self.writes.stay_equal(source, arguments[k], reader))
                     func = self._reading_through(func, k, axes)
-                    arguments[k] = copy.args[1].fields[0]
+                    arguments[k] = source
         if func is original:
             return call
         name = self.builder_.add_func(func, call.args[0].name_hint)
@@ -129,24 +132,12 @@ class _Folder(PyExprMutator):
         return relax.call_tir(name, arguments, call.ty_args[0])
 
 
-def _exposed(func: relax.Function) -> set[Var]:
-    """The tensors that a call may change in place, so that a copy of one must be kept."""
-    found = set()
-
-    def visit(e: Expr) -> None:
-        if type(e) is Call and ir.op_name(e) != "relax.call_tir":
-            found.update(relax.analysis.free_vars(e))
-
-    relax.analysis.post_order_visit(func, visit)
-    return found
-
-
 def fold_copies(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     """For a legalized model, before its operators are fused."""
     folder = _Folder(mod, target)
     for name, func in mod.functions_items():
         if isinstance(func, relax.Function):
-            folder.exposed = _exposed(func)
+            folder.writes = Writes(func, mod)
             folder.builder_.update_func(name, folder.visit_expr(func))
     if not folder.original_names:
         return mod
