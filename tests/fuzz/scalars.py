@@ -102,7 +102,9 @@ def _divide(a, b, dtype):
 
 
 def _extreme(pick, a, b):
-    return UNSPECIFIED if a != a or b != b or (a == b and not same(a, b)) else pick(a, b)
+    if a != a or b != b:
+        return math.nan
+    return UNSPECIFIED if a == b and not same(a, b) else pick(a, b)
 
 
 FLOAT_OPERATIONS = {

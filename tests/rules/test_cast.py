@@ -244,12 +244,13 @@ def test_eight_halves_saturate_to_eight_bytes(device):
 @pytest.mark.parametrize(
     ("value", "clamped"),
     [
-        (Min(Max(x, f32(-128)), f32(127)), False),
-        (Max(Min(tirx.round(x), f32(127.5)), f32(-128.5)), False),
+        (Min(intrinsics.maximum(x, f32(-128)), f32(127)), False),
+        (Max(intrinsics.minimum(tirx.round(x), f32(127.5)), f32(-128.5)), False),
         (tirx.floor(Mul(Cast("float32", i), f32(2.5))), False),
-        (Min(Max(x, f32(-128)), f32(128)), True),
-        (Min(Max(x, f32(-129)), f32(127)), True),
-        (Min(f32(127), Max(f32(-128), x)), True),  # on llvm, NaN passes through
+        (Min(intrinsics.maximum(x, f32(-128)), f32(128)), True),
+        (Min(intrinsics.maximum(x, f32(-129)), f32(127)), True),
+        (Min(Max(x, f32(-128)), f32(127)), True),  # a NaN passes through
+        (Min(f32(127), Max(f32(-128), x)), True),
         (Max(x, f32(0)), True),
         (Mul(Cast("float32", i), f32(20)), True),
         (Cast("float32", j), True),

@@ -185,7 +185,7 @@ def test_two_floats_need_assume_no_nan():
     for e in selects(x, y):
         p.assert_stays(SelectToMinMax, e)
         p.assert_stays(SelectToMinMax, e, CUDA)
-        assert bool(p.rewritten(SelectToMinMax, e, LLVM)[1]) == (type(e.condition) in (LT, GT))
+        p.assert_stays(SelectToMinMax, e, LLVM)
         for target in (None, LLVM, CUDA):
             assert p.rewritten(SelectToMinMax, e, target, assume_no_nan=True)[1]
 

@@ -11,6 +11,7 @@ from tvm.tirx import EQ, LT, NE, Add, Cast, Mul, Not, Select, Sub
 import tvm_passes
 from tests.fuzz.scalars import FLOATS, numpy_type
 from tests.semantics.programs import all_pairs, array, check, constant, elementwise
+from tvm_passes.execution import toolchain
 
 
 def specials(dtype):
@@ -116,3 +117,30 @@ def test_relax_folds_constants_by_the_same_contract():
         0,
         -(2**31),
     ]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "lanes"), [*((dtype, 1) for dtype in FLOATS), ("float32", 4), ("float16", 8)]
+)
+def test_max_and_min_keep_a_nan(device, dtype, lanes):
+    def formulas(x, y):
+        six = constant(6.0, x)
+        pairs = (x, y), (x, six), (six, x), (x, constant(nan, x))
+        return [kind(*pair) for kind in (tirx.Max, tirx.Min) for pair in pairs]
+
+    def reference(x, y):
+        six = x.dtype.type(6)
+        pairs = (x, y), (x, six), (six, x), (x, x.dtype.type(nan))
+        return [pick(*pair) for pick in (np.maximum, np.minimum) for pair in pairs]
+
+    values = array(dtype, nan, inf, -inf, 0.0, 7.0, 0.3, -2.5, -nan)
+    check(device, all_pairs(values), formulas, reference, lanes)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_max_keeps_a_nan_on_a_gpu_without_the_instruction(emulator, dtype):
+    x, y = all_pairs(array(dtype, nan, 1, -2))
+    func = elementwise(emulator, [x, y], [x], lambda a, b: [tirx.Max(a, b)])
+    program = emulator.build(func, target=toolchain.cuda_target("sm_75"))
+    assert toolchain.compile_cubin(program.source, "sm_75")
+    np.testing.assert_array_equal(program(x, y, x).args[2], np.maximum(x, y))

@@ -97,6 +97,12 @@ def value_of(e: Expr, facts: Facts) -> float | None:
     return None if bound is None else value_of(bound, facts)
 
 
+def is_number(e: Expr, facts: Facts) -> bool:
+    """Whether `e` is a constant other than NaN."""
+    value = value_of(e, facts)
+    return value is not None and not math.isnan(value)
+
+
 def build(value: float, dtype: str, *, for_cuda: bool) -> Expr:
     """A constant of a type that holds `value`, broadcast if the type is a vector."""
     if not ir.is_float(dtype):

@@ -57,8 +57,9 @@ def of(e: Expr, facts: Facts, depth: int = _DEPTH) -> Bounds:
     if ir.is_choice(e):
         a, b = map(inner, ir.children(e)[1:])
         return Bounds(min(a.low, b.low), max(a.high, b.high), a.nan or b.nan)
-    if kind in (Max, Min):  # on every target, NaN in the first operand gives the second
-        return _extremum(max if kind is Max else min, inner(e.a), inner(e.b))
+    if kind in (Max, Min):  # a NaN is kept, but stock's pipeline may give the other operand
+        a, b = inner(e.a), inner(e.b)
+        return _extremum(max if kind is Max else min, a, b)._replace(nan=a.nan or b.nan)
     if intrinsics.maximum.made(e) or intrinsics.minimum.made(e):
         return _extremum(max if intrinsics.maximum.made(e) else min, *map(inner, e.args))
     if name in _TO_WHOLE and (a := inner(e.args[0])).finite:

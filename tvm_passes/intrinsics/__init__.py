@@ -64,7 +64,7 @@ minimum = _define("minimum", portable.extremum(larger=False, keep_nan=False))
 
 maximum_nan = _define("maximum_nan", portable.extremum(larger=True, keep_nan=True))
 minimum_nan = _define("minimum_nan", portable.extremum(larger=False, keep_nan=True))
-"""(x, c): the same, but if x is NaN, NaN. They need sm_80."""
+"""(a, b): the same, but NaN if either is. From sm_80 each is one instruction."""
 
 multiply = _define("multiply", portable.multiply, portable.llvm_multiply)
 """(a, b): a product that is never contracted into an FMA, and keeps subnormals."""

@@ -47,6 +47,11 @@ def either(device: str, model: str) -> str:
     return f"#ifdef __CUDA_ARCH__\n{device}\n#else\n{model}\n#endif"
 
 
+def from_ampere(new: str, old: str) -> str:
+    """A body with one text for sm_80 and later, and another for older GPUs."""
+    return f"#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 800\n{new}\n#else\n{old}\n#endif"
+
+
 def instruction(name: str, ptx: str, operands: str, model: str) -> None:
     """Wrap a float32 instruction. `operands` has a letter for each."""
     registers = ", ".join(f"%{k}" for k in range(len(operands) + 1))
@@ -125,7 +130,12 @@ for _name, _short, _order, _tie in [("maximum", "max", ">", "&"), ("minimum", "m
     )
     _drop, _keep = "if (b != b) return a;\n", "if (a != a) return a;\n"
     instruction(f"{_name}_float32", f"{_short}.f32", "ab", _drop + _ordered)
-    instruction(f"{_name}_nan_float32", f"{_short}.NaN.f32", "ab", _keep + _ordered)
+    instruction(f"{_short}_nan", f"{_short}.NaN.f32", "ab", _keep + _ordered)
+    _tested = f"return a != a || b != b ? a + b : @{_name}_float32(a, b);"
+    _body = from_ampere(f"return @{_short}_nan(a, b);", _tested)
+    define("float", f"{_name}_nan_float32", "float a, float b", _body)
+    _body = f"return a != a || a {_order} b ? a : b;"
+    define("double", f"{_name}_nan_float64", "double a, double b", _body)
 
 # What CUDA's own headers offer for 16-bit floats, for one lane and for two.
 

@@ -140,12 +140,13 @@ def extremum(*, larger: bool, keep_nan: bool) -> Callable[[Expr], Expr]:
         beats, beats_or_ties = (GT, GE) if larger else (LT, LE)
         x_wins_tie = negative == larger
 
-        def body(x: Expr) -> Expr:
-            if keep_nan:
-                return Select((beats if x_wins_tie else beats_or_ties)(c, x), c, x)
-            return Select((beats_or_ties if x_wins_tie else beats)(x, c), x, c)
+        def body(x: Expr, c: Expr) -> Expr:
+            if not keep_nan:
+                return Select((beats_or_ties if x_wins_tie else beats)(x, c), x, c)
+            wins = (beats if x_wins_tie else beats_or_ties)(c, x)
+            return Select(tirx.Or(wins, ir.call("tirx.isnan", [c], ir.dtype_of(wins))), c, x)
 
-        return let(call.args[0], body)
+        return let(call.args[0], lambda x: let(c, lambda c: body(x, c)))
 
     return lower
 

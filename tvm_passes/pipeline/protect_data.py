@@ -28,6 +28,7 @@ from tvm_passes.pipeline.table import Place
 from tvm_passes.rewriting.passes import function_pass
 from tvm_passes.semantics.equal_addresses import unify_shared_addresses, unify_unchanging_addresses
 from tvm_passes.semantics.exact_math import make_exact
+from tvm_passes.semantics.extrema import keep_nans
 from tvm_passes.semantics.hide import hide_data
 from tvm_passes.semantics.legalize import legalize_data
 from tvm_passes.semantics.loop_entry import read_bounds_once
@@ -75,8 +76,13 @@ def guard_hoisting() -> Pass:
     return function_pass(_NAME, _SWITCH, complete_branches)
 
 
-def fit_grids() -> Pass:
-    return function_pass(_NAME, _SWITCH, for_each_launch(in_parts), targets=("cuda",))
+def finish_lowering() -> Pass:
+    def transform(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
+        if facts.target_kind == "cuda":
+            func = for_each_launch(in_parts)(func, facts)
+        return keep_nans(func, facts)
+
+    return function_pass(_NAME, _SWITCH, transform)
 
 
 def exact_math() -> Pass:
@@ -115,7 +121,7 @@ PARTS: dict[Place, Callable[..., Pass]] = {
     Place.UNNARROWED: guard_narrowing,
     Place.RETYPED: repair,
     Place.UNHOISTED: guard_hoisting,
-    Place.VERSIONED: fit_grids,
+    Place.VERSIONED: finish_lowering,
     Place.HOST_UNLOWERED: prepare_host,
     Place.UNLOWERED: prepare_kernel,
     Place.HOST_END: uncover_host,

@@ -91,10 +91,10 @@ def _extremum(choice: _Choice, facts: Facts) -> Expr | None:
         return None
     if facts.target_kind == "cuda":
         return _cuda_extremum(choice, facts)
-    if facts.target_kind == "llvm":  # where Max(a, b) is a > b ? a : b
-        known = (constants.value_of(operand, facts) for operand in (then, otherwise))
-        if strict or any(known):
-            return kind(then, otherwise)
+    # On llvm, Max(c, x) is c > x ? c : x for a constant c, with the passes or without them.
+    is_plain = facts.target_kind == "llvm" and constants.is_number(then, facts)
+    if is_plain and (strict or constants.value_of(then, facts)):
+        return kind(then, otherwise)
     return _constant_last(kind, then, otherwise, facts) if facts.options.assume_no_nan else None
 
 
