@@ -85,7 +85,7 @@ def test_prefill_then_decode_across_pages(device):
     rng = np.random.default_rng(0)
     steps = [
         [rng.normal(size=(n, HEADS + 2 * KV_HEADS, WIDTH)).astype("float16") for n in lengths]
-        for lengths in [(PAGE + 3, PAGE - 1), (1, 1), (1, 1)]
+        for lengths in [(PAGE + 3, PAGE - 1), (1, 1), (3, 2), (1, 1)]
     ]
     outputs = device.call(generate, program, steps)
     for sequence in range(2):

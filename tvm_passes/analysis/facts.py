@@ -128,9 +128,14 @@ class Facts:
         return functools.reduce(Facts.assuming, self._function.declared, self)
 
     @property
+    def inequalities(self) -> list[Terms]:
+        """The indices that the enclosing scopes show not to be negative."""
+        return self._scope.facts
+
+    @property
     def has_limits(self) -> bool:
         """Whether some index has a known upper bound or remainder."""
-        signs = (c for fact in self._scope.facts for atoms, c in fact.items.items() if atoms)
+        signs = (c for fact in self.inequalities for atoms, c in fact.items.items() if atoms)
         return any(c < 0 for c in signs)
 
     def in_loop(self, var: Var, first: Value, extent: Value, data_if: Expr | None = None) -> Facts:

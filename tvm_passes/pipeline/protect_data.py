@@ -12,6 +12,7 @@ from tvm.ir.transform import Pass
 
 from tvm_passes.analysis.facts import Facts
 from tvm_passes.compat.aliases import mark_aliases
+from tvm_passes.compat.barriers import add_barriers
 from tvm_passes.compat.casts import prepare_casts
 from tvm_passes.compat.empty_reductions import initialise_empty_reductions
 from tvm_passes.compat.float8 import convert_float8
@@ -100,7 +101,7 @@ def prepare_host() -> Pass:
 
 def prepare_kernel() -> Pass:
     def transform(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
-        return split_wide_vectors(mend_math(func, facts), facts)
+        return split_wide_vectors(add_barriers(mend_math(func, facts), facts), facts)
 
     return function_pass(_NAME, _SWITCH, transform, targets=("cuda",))
 
