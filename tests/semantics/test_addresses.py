@@ -9,7 +9,7 @@ import tvm
 from tvm import te, tirx
 
 from tests.semantics.programs import array, assert_same, kernel, script
-from tvm_passes.execution import sass
+from tvm_passes.execution import modules, sass
 from tvm_passes.execution.devices import Sparse
 
 NOALIAS = {"tirx.noalias": True}
@@ -170,6 +170,41 @@ def test_an_int32_row_of_a_huge_buffer_is_widened(device, shape, row):
     func = kernel(device, [table, k, out], body, 2)
     result = device.run(func, huge, array("int32", 1, 2049), array("uint8", 0, 0))
     assert result.args[2].tolist() == [11, 22]
+
+
+FAR = 2**19 + 1  # rows of 4,096 cells, which end past 2**31
+PRODUCTS = ["k[0] * 4096", "k[0] * k[1]", "(k[0] * 4096).astype('int64')", "k[0] * 2048 + k[2]"]
+
+
+@pytest.mark.parametrize(
+    ("size", "address"),
+    [(2**32, PRODUCTS[0]), *((tirx.Var("n", "int64"), address) for address in PRODUCTS)],
+    ids=str,
+)
+def test_an_int32_address_in_a_long_axis_does_not_wrap(device, size, address):
+    table, k = tirx.decl_buffer((size,), "uint8", "table"), tirx.decl_buffer((3,), "int32", "k")
+
+    def body(_):
+        at = eval(address, {"k": k})
+        return tirx.BufferStore(table, table[at], [at + 1])
+
+    huge = Sparse((2**32,), "uint8", {FAR * 4096: 11}, read=[FAR * 4096 + 1])
+    result = device.run(
+        kernel(device, [table, k], body), huge, array("int32", FAR, 4096, FAR * 2048)
+    )
+    assert result.args[0].tolist() == [11]
+
+
+def test_a_gather_from_a_long_axis_does_not_wrap_and_stays_a_vector_load(cuda):
+    n, rows = tirx.Var("n", "int64"), tirx.Var("rows", "int64")
+    table, k = te.placeholder((n,), "uint8", "table"), te.placeholder((rows,), "int32", "k")
+    out = te.compute((rows, 4096), lambda i, j: table[k[i] * 4096 + j])
+    func = modules.scheduled(te.create_prim_func([table, k, out]), cuda.target)
+    huge = Sparse((2**32,), "uint8", {FAR * 4096 + 7: 11})
+    program = cuda.build(func)
+    result = program(huge, array("int32", FAR), np.zeros((1, 4096), "uint8"))
+    assert result.args[2][0, 7] == 11
+    assert any("LDG.E.128" in code.text for code in sass.kernels(program.source).values())
 
 
 def test_a_view_of_a_row_of_a_huge_buffer_is_widened(device):

@@ -16,6 +16,7 @@ from tvm_passes.ir import Expr, Stmt
 from tvm_passes.rewriting.walk import Mutator
 
 Addend = tuple[bool, Expr]  # whether it is added or subtracted, and its value
+_POLYNOMIAL = (prim.Add, prim.Sub, prim.Mul, prim.Ramp, prim.Broadcast)
 
 
 def _addends(e: Expr, lanes: int, facts: Facts) -> tuple[list[Addend], list[Addend]]:
@@ -84,6 +85,42 @@ def _without_lane(e: Expr, lanes: int, facts: Facts) -> Expr | None:
         return None
     first_lane = type(e)(_sum([*data, (True, prim.Mul(prim.FloorDiv(i, g), g))]), e.b)
     return prim.Add(first_lane, prim.FloorMod(i, g)) if type(e) is prim.FloorMod else first_lane
+
+
+def without_wrapping(index: Expr, size: Expr, facts: Facts) -> Expr:
+    """An index into an axis of `size` cells, with the sums and products at its top in int64.
+
+    In 32 bits, `K[i] * 4096` would wrap before it reaches the end of a long axis.
+    """
+    if not facts.is_data(index) or not _may_wrap(index, facts):
+        return index
+    is_long = facts.bounds_anywhere(size)[1] > ir.range_of("int32")[1]
+    return _widened(index) if is_long else index
+
+
+def _is_narrow(e: Expr) -> bool:
+    return ir.element_of(ir.dtype_of(e)) in ("int32", "uint32")
+
+
+def _is_widening(e: Expr) -> bool:
+    """TE adds such a cast where an int32 value meets an int64 loop variable."""
+    return type(e) is prim.Cast and ir.dtype_of(e).startswith("int64") and _is_narrow(e.value)
+
+
+def _may_wrap(e: Expr, facts: Facts) -> bool:
+    if type(e) not in _POLYNOMIAL and not _is_widening(e):
+        return False
+    if _is_narrow(e) and facts.is_data(e):
+        return True
+    return any(_may_wrap(operand, facts) for operand in ir.children(e))
+
+
+def _widened(e: Expr) -> Expr:
+    if _is_widening(e):
+        return _widened(e.value)
+    if type(e) in _POLYNOMIAL:
+        return ir.with_children(e, [_widened(operand) for operand in ir.children(e)])
+    return ir.cast(ir.with_lanes("int64", ir.lanes_of(ir.dtype_of(e))), e)
 
 
 def as_branch(e: Expr, facts: Facts) -> Expr | None:

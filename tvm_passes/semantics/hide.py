@@ -305,6 +305,8 @@ class _Hider(Mutator):
             return indices
         if any(map(facts.is_data, indices)):
             self.marks.add(marks.GATHERS)
+            axes = zip(indices, buffer.shape, strict=True)
+            indices = [addresses.without_wrapping(index, size, facts) for index, size in axes]
         return [self._address(index, facts) for index in indices]
 
     def _address(self, e: Expr, facts: Facts) -> Expr:
