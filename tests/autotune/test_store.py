@@ -2,6 +2,9 @@
 
 It holds a transpose timed on llvm, a transpose scored for CUDA by instruction count, and a softmax
 and a matmul timed for CUDA. The CUDA times are from the stand-in driver, and mean nothing.
+
+`version2/` was written by the release b13eee2, whose default was fast math. It holds estimates for
+a CUDA softmax: three trials with the default options, and two with `exact_math`.
 """
 
 import functools
@@ -195,6 +198,42 @@ def test_a_record_serves_only_its_function_target_and_measurement(
 def test_other_conditions_have_their_own_trials(directory, how):
     assert trials(directory, **how) == []
     assert (len(trials(directory)), stock_count(directory)) == (4, RECORDS)
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_a_task_that_does_not_name_exact_math_goes_on_with_either_and_keeps_it(directory, exact):
+    assert len(trials(directory, options=Options(exact_math=exact))) == 4
+    assert trials(directory, options=Options(exact_math=not exact)) == []
+    assert len(trials(directory, options=Options(exact_math=exact))) == 4
+
+
+@pytest.fixture
+def version2(tmp_path):
+    return Path(shutil.copytree(Path(__file__).with_name("version2"), tmp_path / "work"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("exact", "stored"), [(False, 3), (True, 2)])
+def test_version_2_resumes_the_trials_that_had_the_same_math(version2, exact, stored):
+    before, how = record_file(version2, "estimated_time").read_bytes(), Options(exact_math=exact)
+    shapes = [{"n": 64, "m": 256}]
+    report = autotune.tune(
+        softmax(), H100, version2, stored + 1, shapes=shapes, runner="estimate", options=how
+    )
+    after = record_file(version2, "estimated_time").read_bytes()
+    assert len(report.results[0].scores) == stored + 1
+    assert after.startswith(before) and after.count(b"\n") == before.count(b"\n") + 1
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_version_2_applies_without_being_changed(version2, emulator, exact):
+    before, x = contents(version2), np.random.default_rng(0).random((5, 37), np.float32)
+    with tvm_passes.pass_context(options=Options(exact_math=exact)):
+        with pytest.warns(UserWarning, match="estimate"):
+            applied = autotune.apply(softmax(), H100, version2, estimate=True)
+        program = emulator.build(applied.mod)
+    assert (applied.tuned, contents(version2)) == (("main",), before)
+    np.testing.assert_allclose(program(x, x).args[1], numpy_softmax(x), rtol=1e-5)
 
 
 def test_stock_tvm_finds_the_workload_of_a_constant_function(tmp_path):

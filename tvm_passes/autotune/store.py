@@ -72,21 +72,25 @@ class Store:
 
     def enter(self, task: Task, target: Target, pipeline: str, options: Options) -> Entry:
         """The entry for a task under these conditions, which is added if it is new."""
-        defaults = dataclasses.asdict(Options())
-        changed = {k: v for k, v in dataclasses.asdict(options).items() if v != defaults[k]}
         samples = [{"sizes": list(p), "weight": weight} for p, weight in task.samples.items()]
-        for entry in self._manifest.matching(task.func, target, self._measurement):
-            if (entry.pipeline, entry.options, entry.samples) == (pipeline, changed, samples):
-                entry.run = self._run
-                self._manifest.write()
-                return entry
+        found = self._manifest.matching(task.func, target, self._measurement)
+        alike = [e for e in found if (e.pipeline, e.samples) == (pipeline, samples)]
+        stored = _as_stored(options)
+        # An entry from before exact math was the default may not name it, and goes on with either.
+        unnamed = {name: value for name, value in stored.items() if name != "exact_math"}
+        for wanted in (stored, unnamed):
+            for entry in alike:
+                if entry.options == wanted:
+                    entry.run, entry.options = self._run, stored
+                    self._manifest.write()
+                    return entry
         entry = Entry(
             name=task.name,
             measurement=self._measurement,
             workload=len(self._entries),
             target=targets.identity(target),
             pipeline=pipeline,
-            options=changed,
+            options=stored,
             variables=[var.name for var in shapes.variables(task.func)],
             samples=samples,
             run=self._run,
@@ -138,6 +142,12 @@ def opened(work_dir: str | os.PathLike[str], measurement: str) -> Iterator[Store
     directory.mkdir(parents=True, exist_ok=True)
     with files.sole_writer(directory):
         yield Store(directory, measurement)
+
+
+def _as_stored(options: Options) -> dict[str, bool]:
+    """The options that differ from the defaults, and `exact_math`, whose default has changed."""
+    defaults, chosen = dataclasses.asdict(Options()), dataclasses.asdict(options)
+    return {k: v for k, v in chosen.items() if v != defaults[k] or k == "exact_math"}
 
 
 def _foreign(path: Path) -> TuningError:
