@@ -13,7 +13,7 @@ from tvm_passes import Options, intrinsics, ir
 from tvm_passes.execution import sass, toolchain
 from tvm_passes.execution.devices import STOCK
 
-EXACT = Options(exact_math=True)
+FAST = Options(exact_math=False)
 UNARY = {
     **{name: getattr(np, name) for name in ("exp", "exp2", "log", "log2", "log10", "log1p")},
     **{name: getattr(np, name) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "sqrt")},
@@ -56,10 +56,7 @@ def points(dtype, ends):
 
 def sweep(device, dtype, functions, options=None, lanes=1):
     """Results must be within 8 units in the last place, and have NumPy's NaNs and signs."""
-    exact = (
-        dtype == "float64" or options == EXACT or (dtype, device.name) == ("float16", "emulator")
-    )
-    is_fast = device.name != "llvm" and not exact  # CUDA's fast math decides the last bits
+    is_fast = options == FAST  # then CUDA's fast math decides the last bits
     values = points(dtype, ends=not is_fast)
     inputs = all_pairs(values) if functions is BINARY else [values]
     inputs = [np.resize(x, -(-len(x) // lanes) * lanes) for x in inputs]
@@ -106,8 +103,9 @@ def test_every_function_in_vectors(device, dtype, lanes, functions):
 
 
 @pytest.mark.parametrize("functions", [UNARY, BINARY], ids=["unary", "binary"])
-def test_every_function_with_exact_math(cuda, functions):
-    sweep(cuda, "float32", functions, EXACT)
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
+def test_every_function_with_fast_math(cuda, dtype, functions):
+    sweep(cuda, dtype, functions, FAST)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
@@ -117,7 +115,7 @@ def test_next_after(device, dtype):
     def reference(x, y):  # as in C, which gives y for the two zeros
         return [np.where(x == y, y, np.nextafter(x, y))]
 
-    check(device, inputs, lambda x, y: [tirx.nextafter(x, y)], reference, options=EXACT)
+    check(device, inputs, lambda x, y: [tirx.nextafter(x, y)], reference)
 
 
 @pytest.mark.parametrize("exponent", [5, -2, 0.5])

@@ -12,13 +12,12 @@ from tests.fuzz.shrink import shrink
 BATCH = 20  # programs in one module
 # The evaluator's meaning of a program depends on these, so they are always on.
 _DEFINING = ("protect_data", "normalize_casts", "expand_pow", "skip_empty_launches")
+_SWITCHES = [f.name for f in dataclasses.fields(tvm_passes.Options) if f.default is True]
 
 
-def one_pass_on(seed):
-    """Options that leave one pass on, chosen by `seed`, besides those that define values."""
-    switches = [f.name for f in dataclasses.fields(tvm_passes.Options) if f.default is True]
-    chosen = random.Random(seed).choice(switches)
-    return tvm_passes.Options(**{name: name in (chosen, *_DEFINING) for name in switches})
+def only(chosen):
+    """Options that leave one pass on, besides those that define values."""
+    return tvm_passes.Options(**{name: name in (chosen, *_DEFINING) for name in _SWITCHES})
 
 
 def run_batch(number, counts, cuda_every=10):
@@ -32,7 +31,8 @@ def run_batch(number, counts, cuda_every=10):
     checks = [*map(PassAlone, tvm_passes.transform.__all__), LlvmBuild(level=number % 2 * 3)]
     failures = [failure for check in checks for failure in check(programs, counts)]
     if cuda_every and number % cuda_every == 0:
-        options = one_pass_on(number) if number // cuda_every % 3 == 2 else None
+        is_alone = number // cuda_every % 3 == 2
+        options = only(random.Random(number).choice(_SWITCHES)) if is_alone else None
         check = CudaBuild(options=options)
         failures += check([generate(seed, threads=True) for seed in seeds], counts)
     counts["programs"] += len(programs)

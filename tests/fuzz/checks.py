@@ -210,7 +210,9 @@ class LlvmBuild(_Build):
 class CudaBuild(_Build):
     """On the GPU if there is one, or else on the emulator."""
 
-    fast_math = True
+    @property
+    def fast_math(self):
+        return self.options is not None and not self.options.exact_math
 
     @property
     def name(self):

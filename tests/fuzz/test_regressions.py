@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from tests.fuzz.campaign import one_pass_on
+from tests.fuzz.campaign import only
 from tests.fuzz.checks import CudaBuild, LlvmBuild, PassAlone
 from tests.fuzz.generator import generate
 
@@ -22,8 +22,12 @@ CASES = {
     "a decided choice, in a product": (PassAlone("SimplifyControlFlow"), 13937, False),
     "a vector store that TVM narrowed": (CudaBuild(), 510, True),
     "a signed division by multiplier in a condition": (CudaBuild(), 6510, True),
-    "a dividend that one block makes negative": (CudaBuild(options=one_pass_on(260)), 5203, True),
-    "a negated vector": (CudaBuild(options=one_pass_on(275)), 5506, True),
+    "a dividend that one block makes negative": (
+        CudaBuild(options=only("expand_index_division")),
+        5203,
+        True,
+    ),
+    "a negated vector": (CudaBuild(options=only("schedule_kernels")), 5506, True),
 }
 
 

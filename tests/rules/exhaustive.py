@@ -83,15 +83,7 @@ def _division(dtype, shared):
         return Cast("uint32", tirx.reinterpret("uint16", x))
 
     def wide(pattern):
-        x = tirx.reinterpret(dtype, Cast("uint16", pattern))
-        if dtype == "float16":
-            return Cast("float64", x)
-        # A GPU would flush a subnormal on its way through float32.
-        sign = Select(EQ(pattern & u32(0x8000), u32(0)), 1.0, -1.0)
-        tiny = Cast("float64", pattern & u32(0x7F)) * tirx.const(2.0**-133, "float64")
-        return Select(
-            EQ(pattern & u32(infinity), u32(0)), Cast("float64", sign) * tiny, Cast("float64", x)
-        )
+        return Cast("float64", tirx.reinterpret(dtype, Cast("uint16", pattern)))
 
     def is_right(own, other):
         a, b = (other, own) if shared else (own, other)

@@ -148,18 +148,6 @@ def assert_same(actual, expected, *inputs, label=""):
     assert not wrong.size, (label, [a[wrong] for a in inputs], actual[wrong], expected[wrong])
 
 
-def is_subnormal(values):
-    """Whether each value is in the range of float32's subnormals, which is bfloat16's too."""
-    return (values != 0) & (abs(values.astype("float64")) < np.finfo("float32").tiny)
-
-
-def flushed(device, values):
-    """What a float32 operation on `device` makes of its operand or its result."""
-    if device.name == "llvm" or values.dtype != "float32":
-        return values
-    return np.where(is_subnormal(values), np.copysign(np.float32(0), values), values)
-
-
 def numpy_type(dtype):
     return np.dtype(getattr(ml_dtypes, dtype, dtype))
 

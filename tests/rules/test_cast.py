@@ -25,16 +25,6 @@ def f32(value):
     return FloatImm("float32", value)
 
 
-def as_cast_on(device, values, exact):
-    """What a cast of `values` gives at run time. CUDA's fast math flushes these casts."""
-    flushing = [("float32", "bool"), ("float32", "float64"), ("float64", "float32")]
-    flushing.append(("bfloat16", "float64"))
-    if device.name == "llvm" or (str(values.dtype), str(exact.dtype)) not in flushing:
-        return exact
-    zeros = np.copysign(0, values.astype("float64")).astype(exact.dtype)
-    return np.where(p.is_subnormal(values), zeros, exact)
-
-
 def saturated(values, dtype):
     info = np.iinfo(dtype)
     clamped = (
@@ -137,7 +127,7 @@ def test_a_folded_cast_is_the_run_time_cast(device, source):
     for k, dtype in enumerate(ALL):
         at_run_time, *folded = results[k * (len(values) + 1) :][: len(values) + 1]
         exact = np.array([a[0] for a in folded])
-        p.assert_same(at_run_time, as_cast_on(device, values, exact), values, label=dtype)
+        p.assert_same(at_run_time, exact, values, label=dtype)
 
 
 def test_a_cast_to_bf16_rounds_once(device):
@@ -308,7 +298,7 @@ def test_float_to_narrower_float(device, clamp):
         values, largest = inputs[source].astype("f8"), float(ml_dtypes.finfo(dtype).max)
         if clamp:
             values = np.where(np.isfinite(values), np.clip(values, -largest, largest), values)
-        expected = as_cast_on(device, inputs[source], values.astype(numpy_type(dtype)))
+        expected = values.astype(numpy_type(dtype))
         p.assert_same(result, expected, values, label=(source, dtype))
 
 

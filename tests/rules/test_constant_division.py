@@ -92,10 +92,7 @@ def check_quotients(device, dtype, divisors, **arguments):
         device, lambda v: [Div(v, FloatImm(dtype, c)) for c in divisors], values, **arguments
     )
     for c, result in zip(divisors, results, strict=True):
-        expected = values / values.dtype.type(c)
-        if dtype == "float32" and device.name != "llvm" and c:  # fast math's product, as on stock
-            expected = p.flushed(device, p.flushed(device, values) * (1 / np.float32(c)))
-        p.assert_same(result, expected, values, label=c)
+        p.assert_same(result, values / values.dtype.type(c), values, label=c)
 
 
 @pytest.mark.parametrize(("lanes", "protect"), [(1, True), (8, False)])
@@ -125,6 +122,12 @@ def test_wider_quotients(device, dtype, protect):
     check_quotients(device, dtype, divisors, fires=["division_by_zero"], protect_data=protect)
 
 
+def test_fast_math_multiplies_by_the_reciprocal_as_stock_does(cuda):
+    values = np.arange(1, 200, dtype="float32")
+    (result,) = p.run(cuda, lambda v: [v / FloatImm("float32", 47)], values, exact_math=False)
+    p.assert_same(result, values * (1 / np.float32(47)))
+
+
 def test_inexact_reciprocal_is_one_product(device):
     values = np.arange(1, 200, dtype="float64")
     (result,) = p.run(
@@ -142,7 +145,7 @@ def softmax_exponent(v, largest):
 def test_cuda_does_not_contract_the_product(inexact):
     def opcodes(pipeline):
         func = p.elementwise(softmax_exponent, ["float32"] * 2, 32)
-        options = Options(inexact_reciprocal=inexact)
+        options = Options(inexact_reciprocal=inexact, exact_math=False)
         with build.source_only():
             source = build.cuda_source(build.build(func, CUDA, pipeline, options))
         return {op.split(".")[0] for op in sass.kernels(source)["main_kernel"].opcodes}
@@ -151,10 +154,10 @@ def test_cuda_does_not_contract_the_product(inexact):
     assert {"FMUL", "FADD", "FFMA"} & opcodes(build.OURS) == {"FMUL", "FADD"}
 
 
-def test_precise_division_flag_is_obeyed(monkeypatch):
+def test_fast_math_obeys_the_flag_for_precise_division(monkeypatch):
     func = p.elementwise(softmax_exponent, ["float32"] * 2, 32)
     with build.source_only():
-        source = build.cuda_source(build.build(func, CUDA))
+        source = build.cuda_source(build.build(func, CUDA, options=Options(exact_math=False)))
     assert "FCHK" not in sass.kernels(source)["main_kernel"].opcodes
     monkeypatch.setenv("TVM_CUDA_NVRTC_EXTRA_OPTS", "--prec-div=true")
     assert "FCHK" in sass.kernels(source)["main_kernel"].opcodes

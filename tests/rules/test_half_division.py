@@ -170,10 +170,11 @@ def test_virtual_threads_keep_their_own_divisors(cuda):
     ("dtype", "lanes"),
     [pytest.param("float16", 1, marks=pytest.mark.slow), ("float16", 8), ("bfloat16", 2)],
 )
-def test_a_sigmoid_is_shorter_with_the_same_bits(cuda, dtype, lanes):
+def test_a_fast_math_sigmoid_is_shorter_with_the_same_bits(cuda, dtype, lanes):
     x = np.arange(2**16, dtype="uint16").view(scalars.numpy_type(dtype))
     func = elementwise(cuda, [x], [x], lambda x: [x * tirx.sigmoid(x)], lanes)
-    programs = [cuda.build(func, options=Options(expand_half_division=on)) for on in (True, False)]
+    choices = [Options(expand_half_division=on, exact_math=False) for on in (True, False)]
+    programs = [cuda.build(func, options=options) for options in choices]
     ours, plain = (len(sass.kernels(each.source)["main_kernel"].opcodes) for each in programs)
     assert ours < plain
     assert_same(*([each(x, x).args[1]] for each in programs))

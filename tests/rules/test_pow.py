@@ -103,13 +103,8 @@ def test_values(device, dtype):
     least = np.where(wide > 0, least, np.where(wide == 0, 0, np.nan))
     p.assert_same(scale, least.astype(values.dtype), values)
     v = values.astype("float64" if dtype == "float64" else "float32")
-
-    def times(a, b):  # CUDA flushes a float32 product, as it would the user's own
-        return p.flushed(device, p.flushed(device, a) * p.flushed(device, b))
-
-    square = times(v, v)
-    in_own_type = v * v if dtype == "bfloat16" else square
-    expected = [np.ones_like(v), v, in_own_type, times(square, v), times(square, square)]
+    square = v * v
+    expected = [np.ones_like(v), v, square, square * v, square * square]
     for result, want in zip(powers, expected, strict=True):
         p.assert_same(result, want.astype(values.dtype), values)
 

@@ -11,7 +11,6 @@ from tvm.ir.prim import GE, GT, LE, LT, Broadcast, Cast, FloatImm, IntImm, Max, 
 from tests.rules import programs as p
 from tests.rules.programs import CUDA, LLVM, TURING, i, j, n
 from tvm_passes import intrinsics, ir
-from tvm_passes.tools.compare import mismatches
 from tvm_passes.transform import SelectToMinMax
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -195,12 +194,6 @@ def test_fp64_on_cuda_stays_a_select():
     p.assert_stays(SelectToMinMax, Select(d > c, d, c), CUDA)
 
 
-def is_strict_on_zero(e):
-    """Such as `x < 0 ? x : 0`."""
-    is_zero = isinstance(e.false_value, FloatImm) and e.false_value.value == 0
-    return is_zero and isinstance(e.condition, LT | GT)
-
-
 @pytest.mark.parametrize(
     ("dtype", "lanes", "protect"),
     [
@@ -239,21 +232,7 @@ def test_float_selects_keep_nan_and_signed_zero(device, dtype, lanes, protect):
         fires=fires,
         protect_data=protect,
     )
-
-    # A select that stays one compares as the target does: CUDA takes a float32 subnormal for zero.
-    def on_target(compare):
-        return lambda *sides: compare(*(p.flushed(device, np.asarray(side)) for side in sides))
-
-    exact = forms(u, v, kind, np.where, COMPARE)
-    kept = forms(u, v, kind, np.where, {node: on_target(f) for node, f in COMPARE.items()})
-    written = forms(Var("u", dtype), Var("v", dtype), lambda c: FloatImm(dtype, c), Select)
-    for k, e in enumerate(written):
-        is_rewritten = p.rewritten(SelectToMinMax, e, CUDA)[1]
-        want = (exact if is_rewritten else kept)[k]
-        if not is_rewritten and (device.name, dtype) == ("gpu", "float32") and is_strict_on_zero(e):
-            # NVRTC itself makes these a min or a max, which gives u where u counts as zero.
-            zero = p.flushed(device, u)
-            want = np.where((zero == 0) & ~mismatches(zero, results[k]), zero, want)
+    for k, want in enumerate(forms(u, v, kind, np.where, COMPARE)):
         p.assert_same(results[k], want, u, v, label=k)
 
 

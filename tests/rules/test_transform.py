@@ -92,7 +92,7 @@ def test_the_presets():
     assert read_toml(default)["options"] == dataclasses.asdict(Options())
     assert Options.from_toml(default) == Options()
     loose = dataclasses.asdict(Options.from_toml(ROOT / "configs/loose.toml"))
-    assert [name for name, on in loose.items() if not on] == ["exact_math", "enforce_bounds"]
+    assert [name for name, on in loose.items() if not on] == ["enforce_bounds"]
 
 
 def test_what_each_operation_costs():

@@ -37,15 +37,16 @@ def argument(value):
 
 
 def check(case, device):
-    """A case must give its values with exact math, and by default too unless fast math decides."""
+    """A case must give its values by default, and with fast math too unless that decides."""
     outputs = [np.full(e.shape, 77).astype(e.dtype) for e in case.expected]
 
     def run(**build):
         args = *map(argument, case.inputs), *outputs
         return device.run(in_one_thread(case.make()), *args, **build).args[len(case.inputs) :]
 
-    assert_same(run(options=Options(exact_math=True)), case.expected)
-    assert_same(run(), run(pipeline=STOCK) if case.name in LEFT_TO_FAST_MATH else case.expected)
+    assert_same(run(), case.expected)
+    fast = run(pipeline=STOCK) if case.name in LEFT_TO_FAST_MATH else case.expected
+    assert_same(run(options=Options(exact_math=False)), fast)
 
 
 def main(path):

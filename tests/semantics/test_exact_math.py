@@ -8,7 +8,7 @@ from tests.semantics.programs import all_pairs, array, check, elementwise
 from tvm_passes import Options
 from tvm_passes.execution import sass
 
-EXACT = Options(exact_math=True)
+FAST = Options(exact_math=False)
 VALUES = array("float32", 0, -0.0, 1e-45, -3e-42, 1e-38, 0.1, 1, 3, 47, 2e38, np.inf, np.nan)
 
 
@@ -25,7 +25,7 @@ def arithmetic(x, y):
 @pytest.mark.parametrize("lanes", [1, 4, 8])
 def test_arithmetic_is_ieee_in_the_source_itself(cuda, lanes):
     """The source is compiled with TVM's own flags, as when an exported library is loaded."""
-    program = check(cuda, all_pairs(VALUES), arithmetic, arithmetic, lanes, options=EXACT)
+    program = check(cuda, all_pairs(VALUES), arithmetic, arithmetic, lanes)
     assert "div.rn.f32" in program.source
 
 
@@ -39,10 +39,10 @@ def test_nothing_is_flushed(emulator):
     def formula(x, y):
         return tirx.Select(x < y, tirx.max(x * y, x - y), tirx.abs(x) + tirx.floor(y))
 
-    assert ".FTZ" in instructions(emulator, formula, None)
-    assert ".FTZ" not in instructions(emulator, formula, EXACT)
+    assert ".FTZ" in instructions(emulator, formula, FAST)
+    assert ".FTZ" not in instructions(emulator, formula, None)
 
 
 def test_the_functions_are_not_the_fast_ones(emulator):
-    assert "MUFU.SIN" in instructions(emulator, lambda x, _: tirx.sin(x), None)
-    assert "MUFU.SIN" not in instructions(emulator, lambda x, _: tirx.sin(x), EXACT)
+    assert "MUFU.SIN" in instructions(emulator, lambda x, _: tirx.sin(x), FAST)
+    assert "MUFU.SIN" not in instructions(emulator, lambda x, _: tirx.sin(x), None)

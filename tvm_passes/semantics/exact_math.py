@@ -4,11 +4,13 @@ TVM compiles every kernel with that flag, also when it loads an exported library
 So the choice must be in the source: each operation becomes a helper with its own instruction.
 """
 
+from collections.abc import Sequence
+
 from tvm import tirx
 from tvm.ir import Call, prim
 
 from tvm_passes import ir
-from tvm_passes.analysis.constants import element, retyped, spread
+from tvm_passes.analysis.constants import HALVES, element, retyped, spread
 from tvm_passes.analysis.facts import Facts
 from tvm_passes.intrinsics import IEEE
 from tvm_passes.ir import Expr
@@ -17,6 +19,11 @@ _ARITHMETIC = {
     prim.Add: "add", prim.Sub: "sub", prim.Mul: "mul", prim.Div: "div", prim.Mod: "fmod",
     prim.Min: "min", prim.Max: "max",
 }  # fmt: skip
+# CUDA's 16-bit forms of these are inline PTX, which fast math does not touch.
+_NATIVE_FOR_HALVES = {
+    *("add", "sub", "mul", "div", "min", "max", "fabs", "floor", "ceil", "nextafter", "power2"),
+    *("exp", "exp2", "exp10", "log", "log2", "log10", "sqrt", "rsqrt"),
+}
 
 
 def make_exact(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
@@ -39,26 +46,37 @@ def _exact(e: Expr) -> Expr:
         return _cast(e)
     if kind in ir.COMPARISONS:
         return _compared(kind.__name__.lower(), *operands) if element(e.a) == "float32" else e
-    if element(e) != "float32":
+    name = _ARITHMETIC.get(kind) or (ir.op_name(e) or "").rpartition(".")[2]
+    if element(e) == "float32":
+        result = _in_float32(name, operands)
+    elif element(e) in HALVES and name not in _NATIVE_FOR_HALVES:
+        result = _in_float32(name, [_widened(x) for x in operands])
+    else:
         return e
-    if kind is not Call:
-        return IEEE[_ARITHMETIC[kind]](*operands)
-    name = (ir.op_name(e) or "").rpartition(".")[2]
+    return e if result is None else ir.cast(ir.dtype_of(e), result)
+
+
+def _widened(x: Expr) -> Expr:
+    return prim.Cast(retyped(x, "float32"), x) if element(x) in HALVES else x
+
+
+def _in_float32(name: str, operands: Sequence[Expr]) -> Expr | None:
     if name == "sigmoid":
-        one, negated = _number(1, e), IEEE["mul"](operands[0], _number(-1, e))
+        (x,) = operands
+        one, negated = _number(1, x), IEEE["mul"](x, _number(-1, x))
         return IEEE["div"](one, IEEE["add"](one, IEEE["exp"](negated)))
     if name == "divide_by_constant":
         return IEEE["div"](*operands[:2])
     if name in IEEE and all(element(x) == "float32" for x in operands):
         return IEEE[name](*operands)
-    return e
+    return None
 
 
 def _cast(e: Expr) -> Expr:
     """Keeps subnormals in the casts where fast math's flush to 0 would change the result."""
     match element(e.value), element(e):
-        case "float32", "float64":
-            return IEEE["widen"](e.value, dtype=ir.dtype_of(e))
+        case "float32" | "bfloat16", "float64":
+            return IEEE["widen"](_widened(e.value), dtype=ir.dtype_of(e))
         case "float64", "float32":
             return IEEE["narrow"](e.value, dtype=ir.dtype_of(e))
         case "float32", "bool":
