@@ -17,6 +17,7 @@ from tvm import te, tirx, topi
 import tvm_passes
 from tests.schedules import kernels
 from tvm_passes.execution.devices import Device, Misaligned
+from tvm_passes.ir.marks import SCRATCH
 
 FLOATS = ("float16", "float32", "float32", "float64")
 DTYPES = (*FLOATS, "int8", "int32", "int64")
@@ -162,6 +163,7 @@ def run(seed, device):
     """Check one case, and return the kernels that each call launched."""
     case = Case(seed)
     func = te.create_prim_func([*case.inputs, *case.outputs], index_dtype_override=case.index)
+    func = func.with_attr(SCRATCH, True)  # as in a model, so that long rows are split
     with device.target:
         mod = tvm_passes.transform.ScheduleKernels()(tvm.IRModule({"main": func}))
     assert mod["main"].attrs.get("tirx.is_scheduled"), f"seed {seed}: {case.name} was left"

@@ -23,14 +23,17 @@ from tests.schedules.reducing import (
 )
 from tvm_passes.execution import modules, sass, toolchain
 from tvm_passes.execution.devices import STOCK, Misaligned
+from tvm_passes.ir.marks import SCRATCH
 
 slow = pytest.mark.slow
 TARGET = toolchain.cuda_target("sm_90")
 
 
 def ours(mod):
+    """The model's kernel alone, with the split versions that it has in the model."""
+    func = unscheduled(mod)["main"].with_attr(SCRATCH, True)
     with TARGET:
-        scheduled = tvm_passes.transform.ScheduleKernels()(unscheduled(mod))
+        scheduled = tvm_passes.transform.ScheduleKernels()(tvm.IRModule({"main": func}))
     assert scheduled["main"].attrs.get("tirx.is_scheduled")
     return scheduled
 
@@ -166,15 +169,6 @@ def test_int32_sizes_and_squares_of_a_broadcast_are_taken():
     with TARGET:
         mod = tvm_passes.transform.ScheduleKernels()(tvm.IRModule({"main": func}))
     assert mod["main"].attrs.get("tirx.is_scheduled")
-
-
-def test_a_build_for_cuda_graphs_takes_no_workspace():
-    def script(**config):
-        with tvm.transform.PassContext(config=config):
-            return ours(model(op.nn.softmax, ((1, 50257), "float32"))).script()
-
-    assert "partial" in script()
-    assert "partial" not in script(**{"relax.backend.use_cuda_graph": True})
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from tvm_passes.autotune.manifest import TIME, Entry, Manifest
 from tvm_passes.execution.build import OURS
 from tvm_passes.execution.errors import cause
 from tvm_passes.rewriting.passes import prim_funcs, with_functions
-from tvm_passes.schedules import unscheduled
+from tvm_passes.schedules import scratch, unscheduled
 
 _OPAQUE = 8  # Relax's OpPatternKind for a kernel that must not be fused
 
@@ -159,4 +159,5 @@ def _as_tuned(
 
 
 def _replaced(mod: tvm.IRModule, functions: dict[str, tirx.PrimFunc]) -> tvm.IRModule:
-    return with_functions(mod, {mod.get_global_var(name): f for name, f in functions.items()})
+    new = {mod.get_global_var(name): func for name, func in functions.items()}
+    return scratch.lift(with_functions(mod, new))

@@ -22,6 +22,7 @@ from tvm_passes.autotune.tuner import pipeline_and_options
 from tvm_passes.execution.devices import Program
 from tvm_passes.execution.pool import TrialFailed
 from tvm_passes.options import Options
+from tvm_passes.schedules import scratch
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -118,7 +119,7 @@ def _recipe(
 ) -> Recipe:
     func, traces = task.func, dict.fromkeys(task.samples, UNTUNED)
     if entry := _record(func, build, runner):
-        func, traces = entry.task.func, entry.traces
+        func, traces = scratch.marked_like(entry.task.func, func), entry.traces
     elif build.work_dir is not None:
         problem = f"{build.work_dir} has no record of {task.name} for this target"
         if not any(_record(other, build, runner) for other in others):

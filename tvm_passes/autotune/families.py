@@ -58,7 +58,7 @@ def _for_reductions(func: tirx.PrimFunc, facts: Facts) -> list[Parameters]:
     with suppress(Unsuited):
         return tilings.candidates(products.read(func, facts))
     with suppress(Unsuited):
-        return rows.candidates(reductions.read(func, facts), facts)
+        return rows.candidates(func, reductions.read(func, facts), facts)
     return []
 
 

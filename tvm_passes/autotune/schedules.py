@@ -22,6 +22,7 @@ from tvm_passes.execution import modules
 from tvm_passes.execution.build import OURS, STOCK
 from tvm_passes.ir.marks import COMPACT
 from tvm_passes.pipeline.schedule_passes import ScheduleKernels
+from tvm_passes.schedules import scratch
 
 # A trace as MetaSchedule writes it: [instructions, decisions].
 TraceJSON = list[Any]
@@ -87,6 +88,7 @@ def by_size(
     names. A trace names the blocks of `func`, so it cannot be applied to `like` itself.
     """
     like, found = func if like is None else like, versions(traces)
+    func = scratch.marked_like(func, like)
     each = [scheduled(func, trace, target, pipeline) for trace, _ in found]
     *bodies, body = (_body_for(like, version) for version in each)
     tests = ranges.tests([points for _, points in found], shapes.variables(like))

@@ -28,6 +28,7 @@ from tvm_passes.autotune.schedules import TraceJSON
 from tvm_passes.autotune.tasks import Task
 from tvm_passes.execution.files import write_whole
 from tvm_passes.options import Options
+from tvm_passes.schedules import scratch
 
 # Each kind of measurement has its own files. Stock TVM opens only those named `database`.
 _PREFIXES = {TIME: "database", ESTIMATE: "estimated_time", INSTRUCTIONS: "estimate"}
@@ -82,6 +83,9 @@ class Store:
             for entry in alike:
                 if entry.options == wanted:
                     entry.run, entry.options = self._run, stored
+                    # It may have been stored alone, and now be part of a model.
+                    func = scratch.marked_like(entry.task.func, task.func)
+                    entry.task = dataclasses.replace(entry.task, func=func)
                     self._manifest.write()
                     return entry
         entry = Entry(

@@ -18,9 +18,11 @@ from tvm_passes.autotune import shapes
 from tvm_passes.autotune.shapes import Point, Sample
 from tvm_passes.execution import inputs
 from tvm_passes.execution.modules import binds_threads, is_lowered, is_model
+from tvm_passes.ir.marks import SCRATCH
 from tvm_passes.options import activated, check_names
 from tvm_passes.pipeline import work_dir
 from tvm_passes.pipeline.context import pass_context
+from tvm_passes.schedules import scratch
 
 Tunable: TypeAlias = tirx.PrimFunc | tvm.IRModule | relax.Function
 Shapes = Sequence[Sample | Mapping[str, int]]
@@ -59,7 +61,7 @@ def canonical(func: tirx.PrimFunc) -> tirx.PrimFunc:
     The copy is deep: a schedule may rewrite in place a body that two functions share.
     """
     bare = _bare(func).with_attr("global_symbol", "main")
-    for flag in ("tirx.noalias", "s_tir"):
+    for flag in ("tirx.noalias", "s_tir", SCRATCH):
         if func.attrs.get(flag, False):
             bare = bare.with_attr(flag, True)
     return deep_copy(bare)
@@ -90,6 +92,7 @@ def as_module(mod: Tunable, target: Target, stock: bool = False) -> tvm.IRModule
     """A module in which each kernel is a PrimFunc: Relax operators are legalized and fused.
 
     They are the kernels of a build in `pass_context()`, or with `stock` of one outside it.
+    Those of a model for CUDA may use scratch memory.
     """
     if isinstance(mod, tirx.PrimFunc | relax.Function):
         name = str(mod.attrs.get("global_symbol", "main"))
@@ -103,7 +106,8 @@ def as_module(mod: Tunable, target: Target, stock: bool = False) -> tvm.IRModule
     with target, context, work_dir.using(None):
         steps = relax.pipeline.library_dispatch_passes(target)
         steps += relax.pipeline.legalize_passes(target)
-        return tvm.transform.Sequential([s for s in steps if s.info.name not in _SCHEDULING])(mod)
+        mod = tvm.transform.Sequential([s for s in steps if s.info.name not in _SCHEDULING])(mod)
+    return scratch.offer(mod) if target.kind.name == "cuda" else mod
 
 
 def with_names(

@@ -22,6 +22,7 @@ UNLOADED = "tvm_passes.unloaded"  # it has hidden integer arithmetic that reads 
 ALIASED = "tvm_passes.aliased"  # its kernels must not take their pointers as `__restrict__`
 # The key of its form before DLight: see schedules/unscheduled.py.
 UNSCHEDULED = "tvm_passes.unscheduled"
+SCRATCH = "tvm_passes.scratch"  # Relax will allocate its global buffers: see schedules/scratch.py
 COMPACT = "tvm_passes.compact"  # its own arrays are no larger than they need to be
 
 # An annotation of the block around a tuned schedule. Its value is the parameters with which

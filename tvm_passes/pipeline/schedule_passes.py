@@ -1,5 +1,7 @@
 """The passes that give kernels better schedules. `tvm_passes.transform` makes them public."""
 
+import functools
+
 from tvm import IRModule, tirx
 from tvm.ir.transform import Pass, PassContext, module_pass
 from tvm.target import Target
@@ -9,13 +11,12 @@ from tvm_passes.ir.marks import COMPACT
 from tvm_passes.options import Options, active_options
 from tvm_passes.rewriting.passes import (
     PREFIX,
-    Targets,
     Transform,
     function_pass,
     is_disabled,
     sparing,
 )
-from tvm_passes.schedules import folding, unscheduled
+from tvm_passes.schedules import folding, scratch, unscheduled
 from tvm_passes.schedules.recognition import recognise
 from tvm_passes.schedules.vectorize import vectorize
 
@@ -44,19 +45,23 @@ def vectorize_late() -> Pass:
     return _part(vectorize)
 
 
-def _scheduling(transform: Transform, targets: Targets, options: Options | None = None) -> Pass:
-    name, switch = "ScheduleKernels", "schedule_kernels"
-    return function_pass(name, switch, transform, options=options, targets=targets)
+_scheduling = functools.partial(function_pass, "ScheduleKernels", "schedule_kernels")
 
 
 def ScheduleKernels(options: Options | None = None) -> Pass:
     """Schedule the matrix products, convolutions and row reductions that have no schedule yet."""
-    return _scheduling(unscheduled.schedule, ("cuda",), options)
+    return _scheduling(
+        unscheduled.schedule,
+        options=options,
+        targets=("cuda",),
+        first=scratch.offer,
+        last=scratch.lift,
+    )
 
 
 def schedule_deferred() -> Pass:
     """Gives deferred functions their schedule. On llvm, only tuned functions are deferred."""
-    return _scheduling(unscheduled.schedule_deferred, ("cuda", "llvm"))
+    return _scheduling(unscheduled.schedule_deferred, targets=("cuda", "llvm"))
 
 
 def fold_copies() -> Pass:

@@ -24,6 +24,7 @@ AS_STOCK = "tvm_passes.as_stock"  # a function attribute: no pass of ours touche
 Targets = Collection[str | None]  # None stands for a pass that is run with no target
 ANY_TARGET: Targets = ("cuda", "llvm", None)
 Transform = Callable[[tirx.PrimFunc, Facts], tirx.PrimFunc]
+ModuleTransform = Callable[[tvm.IRModule], tvm.IRModule]
 
 
 def prim_funcs(mod: tvm.IRModule) -> Iterator[tuple[tvm.ir.GlobalVar, tirx.PrimFunc]]:
@@ -66,11 +67,14 @@ def function_pass(
     options: Options | None = None,
     targets: Targets = ANY_TARGET,
     required: bool = False,
+    first: ModuleTransform = lambda mod: mod,
+    last: ModuleTransform = lambda mod: mod,
 ) -> Pass:
     """A module pass "tvm_passes.`name`" that runs if the option `switch` is on.
 
     `transform` gets each function for one of `targets`, with the facts at its entry. If it fails,
-    the function stays as it was, with a warning, unless the build `required` the pass.
+    the function stays as it was, with a warning, unless the build `required` the pass. `first` and
+    `last` get the whole module, before and after that.
     """
     checked(options)
 
@@ -81,7 +85,7 @@ def function_pass(
         # Then thread extents are not known to be positive.
         if is_disabled("SkipEmptyLaunches", context):
             chosen = dataclasses.replace(chosen, skip_empty_launches=False)
-        new = {}
+        mod, new = first(mod), {}
         for symbol, func in prim_funcs(mod):
             if not _is_for(func, targets):
                 continue
@@ -98,7 +102,7 @@ def function_pass(
             if not result.same_as(func):
                 new[symbol] = result
                 record.changed(symbol.name_hint, name, counts)
-        return with_functions(mod, new)
+        return last(with_functions(mod, new))
 
     return tvm.transform.module_pass(run, opt_level=0, name=PREFIX + name)
 

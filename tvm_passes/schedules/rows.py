@@ -13,12 +13,12 @@ from collections.abc import Callable
 
 from tvm import tirx
 from tvm.ir import Var, prim
-from tvm.ir.transform import PassContext
 
 from tvm_passes import ir
 from tvm_passes.analysis.facts import Facts
 from tvm_passes.intrinsics.copy import WIDEST
 from tvm_passes.ir import Expr, Stmt
+from tvm_passes.ir.marks import SCRATCH
 from tvm_passes.rewriting import record
 from tvm_passes.schedules import combiners, threads
 from tvm_passes.schedules.blocks import with_host_code
@@ -145,7 +145,7 @@ class RowSchedule:
 
     def _split(self, rows: Rows, states: list[State], passes: list[Sweep]) -> Stmt:
         (state,), teams, parts = states, self.teams, self.parts
-        # TVM allocates it whichever version runs, so its size is the most that this one needs.
+        # It is allocated whichever version runs, so its size is the most that this one needs.
         size = (teams.in_a_block * ENOUGH_BLOCKS,)
         partial = [tirx.decl_buffer(size, ir.dtype_of(cell), "partial") for cell in state.cells]
 
@@ -261,10 +261,7 @@ class _Planner:
         is_constant = self.values.facts.terms(self._rows.length).constant is not None
         long = [(lanes, Mode.SPLIT)] * is_constant
         long += [(1, Mode.SPLIT), (lanes, Mode.STREAMED), (1, Mode.STREAMED)]
-        # A split row needs TVM's workspace, which moves when a later call asks for more of it. A
-        # captured graph would go on writing to the old address.
-        in_graph = PassContext.current().config.get("relax.backend.use_cuda_graph")
-        if in_graph or not self._plan.few_blocks:
+        if not self._plan.few_blocks:
             long = [choice for choice in long if choice[1] is not Mode.SPLIT]
         found = [
             *(functools.partial(self._held, width) for width in (lanes, 1)),
@@ -273,11 +270,12 @@ class _Planner:
         return [plan for plan in found if not self._rows.across or plan.args[0] == 1]
 
 
-def candidates(rows: Rows, facts: Facts) -> list[RowPlan]:
-    """What tuning may try. When to split matters only if a row can be too long to hold."""
+def candidates(func: tirx.PrimFunc, rows: Rows, facts: Facts) -> list[RowPlan]:
+    """What tuning may try. When to split matters only if a row can be long, and can be split."""
     default = RowPlan.default(rows)
     may_be_long = not facts.less_equal(rows.length, THREADS * VECTORS) or rows.across
-    few = (0, default.few_blocks, ENOUGH_BLOCKS) if may_be_long else (default.few_blocks,)
+    may_split = may_be_long and SCRATCH in func.attrs
+    few = (0, default.few_blocks, ENOUGH_BLOCKS) if may_split else (default.few_blocks,)
     plans = itertools.starmap(RowPlan, itertools.product(threads.BLOCK_SIZES, (1, 2, 4, 8), few))
     return [plan for plan in plans if plan != default]
 
@@ -285,7 +283,10 @@ def candidates(rows: Rows, facts: Facts) -> list[RowPlan]:
 def schedule(
     func: tirx.PrimFunc, rows: Rows, facts: Facts, tuned: RowPlan | None = None
 ) -> tirx.PrimFunc:
-    planner = _Planner(rows, facts, tuned or RowPlan.default(rows))
+    wanted = tuned or RowPlan.default(rows)
+    if SCRATCH not in func.attrs:  # nobody would allocate the partial results of a split row
+        wanted = dataclasses.replace(wanted, few_blocks=0)
+    planner = _Planner(rows, facts, wanted)
     versions: list[Version] = []
     for plan in planner.plans():
         chosen, sizes = plan()
