@@ -28,7 +28,8 @@ class _Hoister(Mutator):
 
     def __init__(self, facts: Facts) -> None:
         self.bindings: dict[int, Stmt] = {}
-        self._host = Computable(facts)
+        # Without that pass, a cast from a float may give the host another value than the GPU.
+        self._host = Computable(facts, through_floats=facts.options.normalize_casts)
 
     def expressions(self, s: Stmt, exprs: list[Expr], facts: Facts) -> list[Expr]:
         """Leaves thread extents alone, since the host computes them already."""
@@ -65,14 +66,16 @@ def _checked(division: Expr) -> Expr:
     The host computes the division even if it is in a branch that the kernel never takes.
     """
     divisor = division.b
-    is_safe = type(divisor) is prim.IntImm and divisor.value > 0
+    is_float = ir.is_float(ir.dtype_of(divisor))
+    is_safe = is_float or (type(divisor) is prim.IntImm and divisor.value > 0)
     return division if is_safe else type(division)(division.a, ir.keep(divisor, 0))
 
 
 def _is_worth_passing(e: Expr) -> bool:
-    """Whether `e` is integer arithmetic on a variable, and has a `keep` in it."""
+    """Whether `e` is arithmetic on a variable, with no condition, and has a `keep` in it."""
     nodes = list(ir.subexpressions(e))
     kinds = set(map(type, nodes))
-    if not all(ir.is_integer(ir.dtype_of(node)) for node in nodes):
+    if "bool" in map(ir.dtype_of, nodes):
         return False
-    return Var in kinds and not kinds.isdisjoint(ir.BINARY) and ir.KEEP in map(ir.op_name, nodes)
+    calls = set(map(ir.op_name, nodes)) - {None}
+    return Var in kinds and ir.KEEP in calls and (len(calls) > 1 or not kinds.isdisjoint(ir.BINARY))

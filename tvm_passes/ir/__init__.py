@@ -379,6 +379,13 @@ def viewed_by(declaration: Stmt) -> Expr:
     return data.args[0] if op_name(data) == "tirx.buffer_data" else None
 
 
+def thread_scope(var: Var, tag: str, extent: Expr, body: Stmt) -> Stmt:
+    """`body` with `var` bound to an index such as "threadIdx.x"."""
+    domain = tvm.ir.Range.from_min_extent(const_like(0, var), extent)
+    axis = tirx.IterVar(domain, var, tirx.IterVar.ThreadIndex, tag)
+    return tirx.AttrStmt(axis, "thread_extent", extent, body)
+
+
 def is_thread_scope(s: Stmt) -> bool:
     """Whether `s` binds a block or thread index. The outermost such statement is a launch."""
     return type(s) is tirx.AttrStmt and s.attr_key == "thread_extent"

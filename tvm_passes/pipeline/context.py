@@ -11,7 +11,7 @@ from tvm.ir.transform import Pass, PassContext
 from tvm.tirx.compilation_pipeline import register_tir_pipeline
 
 from tvm_passes import transform
-from tvm_passes.compat import dlight, relax_hooks, relax_steps, splice
+from tvm_passes.compat import dlight, relax_hooks, relax_steps, scans, splice
 from tvm_passes.compat.dead_reshapes import drop_dead_reshapes
 from tvm_passes.compat.names import legalise_names
 from tvm_passes.compat.splice import Passes, Pipeline, Step, spliced_pipeline
@@ -104,6 +104,7 @@ def _patch_tvm() -> None:
     bound_passes.join_relax_pipelines()
     relax_steps.install()
     dlight.install()
+    scans.install()
     relax_hooks.run_before(drop_dead_reshapes, "ToNonDataflow")
     relax_hooks.run_on_cuda_before(schedule_passes.fold_copies, "FuseOps")
     relax_hooks.run_on_cuda_before(transform.ScheduleKernels, "ApplyDefaultSchedule")

@@ -23,6 +23,7 @@ from tvm_passes.compat.loop_bounds import clamp_extents, start_at_zero
 from tvm_passes.compat.math_functions import mend_math, prepare_math
 from tvm_passes.compat.shifts import bound_shift_counts
 from tvm_passes.compat.stores import widen_stored_values
+from tvm_passes.compat.thread_arrays import move_into_kernels
 from tvm_passes.compat.wide_vectors import split_wide_vectors
 from tvm_passes.ir import marks
 from tvm_passes.pipeline.table import Place
@@ -68,7 +69,7 @@ def guard_narrowing() -> Pass:
 def repair() -> Pass:
     def transform(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
         func = convert_float8(widen_stored_values(func), facts)
-        return unify_shared_addresses(func, facts)
+        return unify_shared_addresses(move_into_kernels(func, facts), facts)
 
     return function_pass(_NAME, _SWITCH, transform)
 

@@ -20,7 +20,6 @@ from tvm_passes.ir import Expr, Stmt, marks
 from tvm_passes.rewriting.walk import Mutator
 from tvm_passes.schedules import pointwise
 from tvm_passes.schedules.elements import Elements, Store, can_reorder, is_spatial, stores_in
-from tvm_passes.schedules.threads import thread_loop
 from tvm_passes.versions.launches import has_host_code
 
 # An attribute. Its value is the original block size, and its node the tuned parameters or "".
@@ -52,7 +51,7 @@ class _Recogniser(Mutator):
         along_x = [x.extent.value for x in _nest(s)[0] if ir.thread_tag(x) == "threadIdx.x"]
         threads = ir.const(along_x[0] if along_x else pointwise.THREADS, "int32")
         body = tirx.AttrStmt(self._tuned, ELEMENTS, threads, found.body)
-        return thread_loop(found.index, "blockIdx.x", found.count, body)
+        return ir.thread_scope(found.index, "blockIdx.x", found.count, body)
 
     def _suits(self, found: Elements, facts: Facts) -> bool:
         if not self._even_small and facts.less(found.count, pointwise.SMALL):

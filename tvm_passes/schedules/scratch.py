@@ -23,6 +23,7 @@ from tvm_passes.ir import Expr, Stmt
 from tvm_passes.ir.marks import SCRATCH, UNSCHEDULED
 from tvm_passes.rewriting.passes import prim_funcs, with_functions
 from tvm_passes.rewriting.walk import with_bodies
+from tvm_passes.versions.launches import host_statements
 
 
 def marked_like(func: tirx.PrimFunc, like: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -85,16 +86,6 @@ def lift(mod: tvm.IRModule) -> tvm.IRModule:
     return caller.builder_.get()
 
 
-def _is_host(s: Stmt) -> bool:
-    return not ir.thread_tag(s)
-
-
-def _on_host(s: Stmt) -> list[Stmt]:
-    """The statements of the host code, and each launch."""
-    inner = ir.parts(s)[1] if _is_host(s) else ()
-    return [s, *(found for part in inner for found in _on_host(part))]
-
-
 def _used_in(launch: Stmt) -> set[Var]:
     used: set[Var] = set()
     stores = tirx.BufferStore, lambda store: used.add(store.buffer)
@@ -107,7 +98,7 @@ def _scratch_in(func: tirx.PrimFunc) -> list[Var]:
 
     TVM moves one that a single launch uses into that kernel.
     """
-    host, owned = _on_host(func.body), []
+    host, owned = host_statements(func.body), []
     for s in host:
         if type(s) is tirx.AllocBuffer:
             owned.append(s.buffer)
@@ -115,7 +106,7 @@ def _scratch_in(func: tirx.PrimFunc) -> list[Var]:
             owned.extend(s.alloc_buffers)
     if not (owned := [buffer for buffer in owned if buffer.scope() == "global"]):
         return []
-    users = Counter(buffer for s in host if not _is_host(s) for buffer in _used_in(s))
+    users = Counter(buffer for s in host if ir.thread_tag(s) for buffer in _used_in(s))
     sizes = {n for x in func.params if tirx.is_buffer_var(x) for n in x.shape if type(n) is Var}
     return [x for x in owned if users[x] > 1 and sizes.issuperset(ir.variables(*x.shape))]
 
@@ -127,7 +118,7 @@ def _taking(func: tirx.PrimFunc, buffers: list[Var]) -> tirx.PrimFunc:
     def without(s: Stmt) -> Stmt:
         if type(s) is tirx.AllocBuffer and s.buffer in lifted:
             return ir.no_op()
-        if not _is_host(s):
+        if ir.thread_tag(s):
             return s
         s = with_bodies(s, list(map(without, ir.parts(s)[1])))
         if type(s) is not s_tir.SBlock:

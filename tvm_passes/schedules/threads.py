@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import tvm
 from tvm import tirx
 from tvm.ir import Var, prim
 
@@ -12,17 +11,13 @@ from tvm_passes.ir import Expr, Stmt
 BLOCK_SIZES = (64, 128, 256, 512, 1024)  # those that tuning tries
 
 
-def thread_loop(var: Var, tag: str, extent: Expr, body: Stmt) -> Stmt:
-    domain = tvm.ir.Range.from_min_extent(ir.const_like(0, var), extent)
-    axis = tirx.IterVar(domain, var, tirx.IterVar.ThreadIndex, tag)
-    return tirx.AttrStmt(axis, "thread_extent", extent, body)
-
-
 def launch(blocks: Expr, threads: int, body: Callable[[Var, Var], Stmt]) -> Stmt:
     """A kernel whose `body` is given the block's index and the thread's."""
     block, thread = (Var(name, ir.dtype_of(blocks)) for name in ("block", "thread"))
-    inner = thread_loop(thread, "threadIdx.x", ir.const_like(threads, blocks), body(block, thread))
-    return thread_loop(block, "blockIdx.x", blocks, inner)
+    inner = ir.thread_scope(
+        thread, "threadIdx.x", ir.const_like(threads, blocks), body(block, thread)
+    )
+    return ir.thread_scope(block, "blockIdx.x", blocks, inner)
 
 
 def unrolled(name: str, count: int, dtype: str, body: Callable[[Expr], Stmt]) -> Stmt:

@@ -4,7 +4,7 @@ import functools
 
 from tvm.ir import Var, prim
 
-from tvm_passes import ir
+from tvm_passes import intrinsics, ir
 from tvm_passes.analysis.definitions import Definitions
 from tvm_passes.analysis.facts import Facts
 from tvm_passes.analysis.terms import Atom, Monomial, Terms
@@ -12,6 +12,8 @@ from tvm_passes.ir import Expr
 from tvm_passes.ir.memo import memoised
 
 _OPERATORS = ir.BINARY | {prim.Cast, prim.Select, prim.Not, prim.BitwiseNot}
+_FLOATS = ("float32", "float64")
+_CALLS = (ir.KEEP, "prim.ceil", "tirx.floor", "prim.log2", intrinsics.saturate.name)
 
 
 class Computable:
@@ -21,9 +23,13 @@ class Computable:
     terms, and `translated` about an expression that must keep its form, such as data.
     """
 
-    def __init__(self, facts: Facts) -> None:
-        """`facts` are those at the launch."""
+    def __init__(self, facts: Facts, through_floats: bool = False) -> None:
+        """`facts` are those at the launch.
+
+        With `through_floats`, `translated` also takes values such as `ceil(log2(n))`.
+        """
         self.facts = facts
+        self._floats = _FLOATS if through_floats else ()
         self._translated = memoised(self._translate)
         self._level = facts.definitions.level
         self._is_fixed_atom = functools.cache(self._has_fixed_parts)
@@ -70,16 +76,17 @@ class Computable:
 
     def _translate(self, e: Expr, at: Definitions) -> Expr | None:
         kind, dtype = type(e), ir.dtype_of(e)
-        if dtype != "bool" and not (ir.is_integer(dtype) and ir.lanes_of(dtype) == 1):
+        is_integer = ir.is_integer(dtype) and ir.lanes_of(dtype) == 1
+        if not is_integer and dtype != "bool" and dtype not in self._floats:
             return None
-        if kind is prim.IntImm:
+        if kind is prim.IntImm or kind is prim.FloatImm:
             return e
         if kind is Var:
             link = at.find(e)
             if link is None or link.level <= self._level:
                 return e
             return None if link.value is None else self._translated(link.value, link.outer)
-        if kind not in _OPERATORS and ir.op_name(e) != ir.KEEP:
+        if kind not in _OPERATORS and ir.op_name(e) not in _CALLS:
             return None
         operands = [self._translated(operand, at) for operand in ir.children(e)]
         return None if any(x is None for x in operands) else ir.with_children(e, operands)

@@ -39,6 +39,12 @@ def has_host_code(func: tirx.PrimFunc) -> bool:
     return target is None or target.host is not None
 
 
+def host_statements(s: Stmt) -> list[Stmt]:
+    """Each statement of the host code under `s`. A launch is one, but those inside it are not."""
+    inner = () if ir.thread_tag(s) else ir.parts(s)[1]
+    return [s, *(found for part in inner for found in host_statements(part))]
+
+
 def for_each_launch(replace: Callable[[Stmt, Facts], Stmt]) -> Transform:
     """A transform that calls `replace` with each launch and the host's facts at that point."""
     return Finder(replace).function

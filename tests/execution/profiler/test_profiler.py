@@ -13,7 +13,6 @@ from tvm_passes.execution.emulator import Launch
 from tvm_passes.execution.profiler import Cost, NotProfiled, Profiler, host
 from tvm_passes.execution.profiler.occupancy import resident_warps
 from tvm_passes.execution.sass import Kernel
-from tvm_passes.schedules import threads
 
 H100 = profiler.card_named("H100")
 N = 1 << 26
@@ -176,7 +175,7 @@ def test_a_switch_goes_to_the_case_in_its_table(emulator):
         value = tirx.exp(thread.astype("float32") * (k + 1))
         stores = [ir.store(y, value, [(8 * k + row) * 32 + thread]) for row in range(k + 1)]
         body = tirx.IfThenElse(tirx.EQ(which, k), ir.seq(stores), body)
-    kernel = threads.thread_loop(thread, "threadIdx.x", ir.const(32, "int32"), body)
+    kernel = ir.thread_scope(thread, "threadIdx.x", ir.const(32, "int32"), body)
     profile = Profiler(emulator.build(tirx.PrimFunc([y, which], kernel).with_attr("s_tir", True)))
     assert "BRX" in profile.machine_code["main_kernel"].opcodes
     stored = [profile(Sparse((64 * 32,), "float32"), k).total.bytes for k in range(8)]
