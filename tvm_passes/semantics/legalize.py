@@ -15,7 +15,6 @@ from tvm_passes import ir
 from tvm_passes.analysis.facts import Facts
 from tvm_passes.compat import guards
 from tvm_passes.ir import Expr, marks
-from tvm_passes.ir.memo import memoised
 from tvm_passes.semantics import exact
 
 _WRAPPING = (prim.Add, prim.Sub, prim.Mul)
@@ -161,8 +160,19 @@ class _Legalizer:
 
 
 def _callback(visit: Callable[[Expr, Mutate], Expr]) -> Callable[[Expr, Mutate], Expr]:
-    memo = memoised(visit)
-    return lambda e, mutator: memo(e, mutator)  # TVM counts a callback's parameters
+    """`visit`, run once for each node.
+
+    The mutator must not be kept, as `memoised` would. It holds this callback, and Python cannot
+    collect a cycle that passes through C++.
+    """
+    done: dict[int, tuple[Expr, Expr]] = {}  # each node is kept, so that its address is not reused
+
+    def once(e: Expr, mutator: Mutate) -> Expr:
+        if (address := e.__chandle__()) not in done:
+            done[address] = e, visit(e, mutator)
+        return done[address][1]
+
+    return once
 
 
 def _without_bindings(e: Expr) -> Expr | None:
