@@ -195,6 +195,15 @@ def test_scalar_parameters_and_identical_functions(tmp_path, llvm):
         np.testing.assert_array_equal(program(x, 2.0, -5, x, function=name).args[3], -3 * x)
 
 
+@pytest.mark.parametrize("limit", [-np.inf, pytest.param(np.nan, marks=pytest.mark.slow)])
+def test_a_kernel_with_a_constant_that_is_not_finite(tmp_path, limit):
+    x = te.placeholder((64,), "float32")
+    out = te.compute(x.shape, lambda i: tirx.Select(x[i] < 0, tirx.const(limit, "float32"), x[i]))
+    func = te.create_prim_func([x, out])
+    assert autotune.tune(func, "llvm", tmp_path, trials=2).trials == 2
+    assert autotune.apply(func, "llvm", tmp_path).tuned == ("main",)
+
+
 def test_a_relax_model_with_a_symbolic_batch(tmp_path, llvm):
     report = autotune.tune(model(), "llvm", tmp_path, 4, shapes=[{"batch": 32}])
     assert [(r.name, len(r.scores)) for r in report.results] == [("softmax", 2), ("transpose", 2)]

@@ -15,8 +15,8 @@ from tvm_passes.execution.files import PARTIAL, write_whole
 
 
 def encode(value: Any) -> bytes:
-    """One line of JSON."""
-    return json.dumps(value, separators=(",", ":"), allow_nan=False).encode() + b"\n"
+    """One line of JSON. A function's constants may be `Infinity` or `NaN`, as TVM writes them."""
+    return json.dumps(value, separators=(",", ":")).encode() + b"\n"
 
 
 def append(path: Path, data: bytes) -> None:
