@@ -1,5 +1,7 @@
 """The ways to switch the passes on, and the builds that must stay stock."""
 
+import functools
+import gc
 import subprocess
 import sys
 import threading
@@ -15,7 +17,7 @@ import tvm_passes
 from tests.indices.kernels import n, transpose
 from tvm_passes import Options, ir
 from tvm_passes.compat import splice, supported
-from tvm_passes.execution import build
+from tvm_passes.execution import build, toolchain
 from tvm_passes.ir import limits
 from tvm_passes.pipeline import table
 from tvm_passes.rewriting.passes import function_pass
@@ -175,6 +177,52 @@ def test_the_kernels_of_such_a_function_are_stock_too(sources, monkeypatch):
     monkeypatch.setattr(limits, "MOST_NODES", 5)
     with pytest.warns(UserWarning, match="main has more than 5 nodes"):
         assert source(tir_pipeline="tvm_passes") == sources[0]
+
+
+def deep_sum(depth, stages):
+    """The row sums of ((x + x) + x) + ..., in one expression, or of a chain of stages."""
+    x, k = te.placeholder((n, 64), "float32"), te.reduce_axis((0, 64))
+
+    def term(*at):
+        return functools.reduce(tirx.Add, [x[at]] * depth)
+
+    def stage(before, _):
+        return te.compute(x.shape, lambda i, j: tirx.sqrt(before[i, j]))
+
+    last = functools.reduce(stage, range(depth), x) if stages else term
+    total = te.compute((n,), lambda i: te.sum(last(i, k), k))
+    return tvm.IRModule({"main": te.create_prim_func([x, total])})
+
+
+@pytest.mark.parametrize(
+    ("depth", "stages", "is_taken"), [(5, False, True), (700, False, False), (260, True, False)]
+)
+def test_a_reduction_that_is_or_would_become_too_deep_is_left_to_dlight(depth, stages, is_taken):
+    with CUDA:
+        func = tvm_passes.transform.ScheduleKernels()(deep_sum(depth, stages))["main"]
+    assert ("tirx.is_scheduled" in func.attrs) == is_taken
+
+
+@pytest.mark.skipif(toolchain.gpu_present(), reason="with a GPU, TVM finds its architecture")
+def test_plain_cuda_with_no_gpu_warns_once_and_says_what_to_write():
+    with warnings.catch_warnings(record=True) as caught, tvm_passes.pass_context():
+        warnings.simplefilter("always")
+        source("cuda")
+        source("cuda")
+        source({"kind": "cuda", "arch": "sm_90"})
+    (warning,) = caught
+    assert 'tvm.compile(mod, {"kind": "cuda", "arch": "sm_90"})' in str(warning.message)
+
+
+@pytest.mark.parametrize("target", ["llvm", CUDA], ids=["llvm", "cuda"])
+def test_a_build_leaves_no_nodes_behind(target):
+    def nodes_after_a_build():
+        with build.source_only():
+            build.build(transpose() if target is CUDA else chain(3), target)
+        gc.collect()
+        return sum(type(x) is tvm.ir.Call for x in gc.get_objects())
+
+    assert nodes_after_a_build() >= nodes_after_a_build()
 
 
 def test_sharing_does_not_make_a_pass_exponential(monkeypatch):

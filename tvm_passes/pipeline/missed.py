@@ -1,4 +1,4 @@
-"""Warns when a build asks for the passes and gets none."""
+"""Warns when a build asks for the passes and gets none, or gets no tensor cores by accident."""
 
 import warnings
 from collections.abc import Iterator
@@ -10,6 +10,12 @@ from tvm.ir.transform import Pass, PassContext
 
 from tvm_passes.compat import dialect
 from tvm_passes.rewriting.passes import ANY_TARGET, PREFIX, prim_funcs, target_of
+
+_NO_ARCHITECTURE = (
+    'the target is sm_50, which is what TVM makes of "cuda" where it finds no GPU, so the kernels '
+    "use no tensor cores. Name your GPU's architecture, as in "
+    'tvm.compile(mod, {"kind": "cuda", "arch": "sm_90"})'
+)
 
 # The warnings that the outermost `pass_context()` has given so far.
 _given: ContextVar[set[str] | None] = ContextVar("tvm_passes.given", default=None)
@@ -28,24 +34,31 @@ def warning_once() -> Iterator[None]:
         _given.reset(token)
 
 
-def _warn(reason: str) -> None:
+def _warn(message: str) -> None:
     if (given := _given.get()) is not None:
-        if reason in given:
+        if message in given:
             return
-        given.add(reason)
-    warnings.warn(f"tvm_passes: the passes are left out where {reason}", stacklevel=2)
+        given.add(message)
+    warnings.warn(f"tvm_passes: {message}", stacklevel=2)
+
+
+def _left_out(reason: str) -> None:
+    _warn(f"the passes are left out where {reason}")
 
 
 def check_supported() -> Pass:
-    """The first of our passes. It refuses the tirx dialect, and warns of other targets."""
+    """The first of our passes. It refuses the tirx dialect, and warns of targets that lose out."""
 
     def run(mod: tvm.IRModule, _: PassContext) -> tvm.IRModule:
         if (starts := _starts.get()) is not None:
             starts.append(None)
         dialect.refuse_tirx(mod)
-        targets = (target_of(f) for _, f in prim_funcs(mod) if "tirx.is_host_func" not in f.attrs)
-        for kind in sorted({target.kind.name for target in targets if target} - {*ANY_TARGET}):
-            _warn(f"the target is {kind}; only cuda and llvm are supported")
+        found = (target_of(f) for _, f in prim_funcs(mod) if "tirx.is_host_func" not in f.attrs)
+        targets = [target for target in found if target]
+        for kind in sorted({target.kind.name for target in targets} - {*ANY_TARGET}):
+            _left_out(f"the target is {kind}; only cuda and llvm are supported")
+        if any(target.attrs.get("arch") == "sm_50" for target in targets) and not tvm.cuda().exist:
+            _warn(_NO_ARCHITECTURE)
         return mod
 
     return tvm.transform.module_pass(run, opt_level=0, name=PREFIX + "CheckSupported")
@@ -70,7 +83,7 @@ def watched(lower: Pass, name: str) -> Pass:
             advice = "tvm_passes.insert_passes adds them to a pipeline of your own"
             if name == "tirx":
                 advice = "they do not support its dialect"
-            _warn(f'the TIR pipeline is "{name}"; {advice}')
+            _left_out(f'the TIR pipeline is "{name}"; {advice}')
         return mod
 
     return tvm.transform.module_pass(run, opt_level=0, name=PREFIX + "Watch")

@@ -14,6 +14,7 @@ from tvm.target import Target
 from tvm_passes import ir
 from tvm_passes.analysis.facts import Facts
 from tvm_passes.ir import limits, memo
+from tvm_passes.ir.marks import COMPACT
 from tvm_passes.options import Options, active_options, checked
 from tvm_passes.rewriting import record
 from tvm_passes.rewriting.rewrite import Rule, SparseRewriter, rewrite
@@ -151,7 +152,8 @@ def check_limits() -> Pass:
     def run(mod: tvm.IRModule, _: PassContext) -> tvm.IRModule:
         new = {}
         for symbol, func in prim_funcs(mod):
-            if _is_for(func, ANY_TARGET) and (reason := limits.excess(func)):
+            is_checked = COMPACT in func.attrs  # by the schedule that wrote it
+            if _is_for(func, ANY_TARGET) and not is_checked and (reason := limits.excess(func)):
                 warnings.warn(
                     f"tvm_passes: {symbol.name_hint} {reason}, so it is built as on stock TVM",
                     stacklevel=2,

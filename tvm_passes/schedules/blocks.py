@@ -11,7 +11,7 @@ from tvm_passes import ir
 from tvm_passes.analysis.facts import Facts
 from tvm_passes.analysis.nature import buffer_parameters
 from tvm_passes.analysis.targets import computes_in
-from tvm_passes.ir import Expr, Stmt
+from tvm_passes.ir import Expr, Stmt, limits
 from tvm_passes.ir.marks import COMPACT
 from tvm_passes.rewriting.rewrite import Rewriter
 from tvm_passes.rules import divmod
@@ -125,9 +125,13 @@ def blocks_of(func: tirx.PrimFunc, facts: Facts) -> list[Block]:
 
 
 def with_host_code(func: tirx.PrimFunc, body: Stmt) -> tirx.PrimFunc:
-    """`func` marked as scheduled, with the host code `body`, which launches its kernels."""
+    """`func` marked as scheduled, with the host code `body`, which launches its kernels.
+
+    Raises Unsuited if the result is past the limits, since the build would then skip our passes.
+    """
     root = s_tir.SBlockRealize([], ir.const(1, "bool"), s_tir.SBlock([], [], [], "root", body))
-    return func.with_body(root).with_attr("tirx.is_scheduled", True).with_attr(COMPACT, True)
+    need(not limits.excess(func := func.with_body(root)))
+    return func.with_attr("tirx.is_scheduled", True).with_attr(COMPACT, True)
 
 
 class Inliner:

@@ -19,7 +19,7 @@ from tvm.target import Target
 from tvm_passes import ir
 from tvm_passes.analysis.facts import Facts
 from tvm_passes.analysis.nature import buffer_parameters
-from tvm_passes.ir import Expr
+from tvm_passes.ir import Expr, limits
 from tvm_passes.ir.marks import UNSCHEDULED
 from tvm_passes.options import Options, activated
 from tvm_passes.schedules import products
@@ -31,6 +31,7 @@ Axes = tuple[int | None, ...]
 
 
 def _only_block(func: tirx.PrimFunc, facts: Facts) -> Block:
+    need(not limits.excess(func))
     blocks = blocks_of(func, facts)
     need(len(blocks) == 1 and len(blocks[0].stores) == 1)
     need("tirx.is_scheduled" not in func.attrs and UNSCHEDULED not in func.attrs)
@@ -138,7 +139,8 @@ def fold_copies(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     for name, func in mod.functions_items():
         if isinstance(func, relax.Function):
             folder.writes = Writes(func, mod)
-            folder.builder_.update_func(name, folder.visit_expr(func))
+            with limits.room_to_recurse():
+                folder.builder_.update_func(name, folder.visit_expr(func))
     if not folder.original_names:
         return mod
     mod = relax.transform.DeadCodeElimination()(folder.builder_.get())

@@ -15,9 +15,10 @@ from tvm import tirx
 
 from tvm_passes import ir
 from tvm_passes.analysis.facts import Facts
+from tvm_passes.ir import limits
 from tvm_passes.ir.marks import UNSCHEDULED
 from tvm_passes.schedules import matmul, products, reductions, rows, windows
-from tvm_passes.schedules.blocks import Unsuited
+from tvm_passes.schedules.blocks import Unsuited, reduces
 from tvm_passes.versions.launches import has_host_code
 
 _originals: dict[str, tirx.PrimFunc] = {}
@@ -36,6 +37,8 @@ def deferring() -> Iterator[None]:
 
 def _writer(func: tirx.PrimFunc, facts: Facts) -> Callable[[], tirx.PrimFunc] | None:
     """What schedules `func`, if one of the families takes it."""
+    if not reduces(func) or limits.excess(func):
+        return None
     with suppress(Unsuited):
         return functools.partial(matmul.schedule, func, products.read(func, facts), facts)
     with suppress(Unsuited):
@@ -45,17 +48,21 @@ def _writer(func: tirx.PrimFunc, facts: Facts) -> Callable[[], tirx.PrimFunc] | 
     return None
 
 
+def _scheduled(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc | None:
+    with suppress(Unsuited):
+        return write() if (write := _writer(func, facts)) else None
+    return None
+
+
 def schedule(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
     if UNSCHEDULED in func.attrs:
         return func if _deferring.get() else schedule_deferred(func, facts)
     is_taken = func.attrs.get("tirx.is_scheduled") or func.attrs.get("tirx.is_host_func")
     if is_taken or not has_host_code(func):
         return func
-    if (write := _writer(func, facts)) is None:
-        return func
     if not _deferring.get():
-        return write()
-    return put_off(func)
+        return _scheduled(func, facts) or func
+    return put_off(func) if _writer(func, facts) else func
 
 
 def put_off(func: tirx.PrimFunc, tuned: tirx.PrimFunc | None = None) -> tirx.PrimFunc:
@@ -73,8 +80,8 @@ def schedule_deferred(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
         return original.with_body(tuned.body).with_attrs({**tuned.attrs, **original.attrs})
     if facts.target is None or facts.target.kind.name != "cuda":
         return func
-    write = _writer(original, Facts.at_entry(original, facts.options, facts.target))
-    return func if write is None else write()  # None if it was put off for another architecture
+    # It may have been put off for another architecture, on which a family took it.
+    return _scheduled(original, Facts.at_entry(original, facts.options, facts.target)) or func
 
 
 def as_written(func: tirx.PrimFunc) -> tirx.PrimFunc | None:
