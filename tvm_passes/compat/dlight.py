@@ -14,6 +14,8 @@ from tvm_passes.ir import Stmt
 from tvm_passes.options import protects_data
 from tvm_passes.rewriting.walk import with_bodies
 
+_ORDER, _STAGES = "software_pipeline_order", "software_pipeline_stage"
+
 
 def install() -> None:
     from tvm.s_tir.dlight.base import transform
@@ -38,8 +40,33 @@ def _schedule(
     for rule in rules[:-1]:
         with suppress(Exception):
             if (found := stock(func, target, [rule], **kwargs)) is not None:
-                return found
+                return list(map(_without_unit_pipelines, found))
     return stock(func, target, rules[-1:], **kwargs)
+
+
+def _without_unit_pipelines(sch: Any) -> Any:
+    """Mends the schedule for int8 tensor cores, on which `InjectSoftwarePipeline` aborts.
+
+    It pipelines a loop of one turn inside the main pipelined loop. Without that, the main loop has
+    five steps: each operand goes to registers and on to shared memory, and the last multiplies.
+    """
+    mended = []
+
+    def mend(loop: Stmt) -> Stmt:
+        if _STAGES not in loop.annotations:
+            return loop
+        is_inner = len(loop.annotations[_STAGES]) == 3
+        if is_inner and type(loop.extent) is prim.IntImm and loop.extent.value == 1:
+            plan = {}
+        elif mended:  # the loop around it
+            plan = {_ORDER: [0, 3, 1, 4, 2], _STAGES: [0, 0, 0, 0, 1]}
+        else:
+            return loop
+        mended.append(loop)
+        return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, loop.body, None, plan)
+
+    func = ir.map_nodes(sch.mod["main"], tirx.For, mend)
+    return s_tir.Schedule(func) if mended else sch
 
 
 def _without_unit_sums(s: Stmt) -> Stmt:
