@@ -51,6 +51,7 @@ def points(dtype, ends):
     sizes = [0, 1e-4, 0.1, 0.5, 1 - float(info.epsneg), 1, 1.5, 2, 2.5, 3, 5, math.inf]
     sizes += [1e-9, 1e-20] * (dtype != "float16")
     sizes += [info.smallest_subnormal, info.tiny, math.pi / 2, 11, 100, info.max] * ends
+    sizes += [info.tiny / 3] * ends
     return array(dtype, math.nan, *(sign * float(x) for x in sizes for sign in (1, -1)))
 
 
@@ -74,8 +75,9 @@ def sweep(device, dtype, functions, options=None, lanes=1):
     info, wrong = ml_dtypes.finfo(values.dtype), []
     relative = max(8 * float(info.eps), 1e-4 * is_fast)
     for (name, reference), result in zip(functions.items(), results, strict=True):
-        # sigmoid is 1 / (1 + exp(-x)) in its own type, so it is 0 where that overflows.
-        absolute = float(info.tiny if name == "sigmoid" else info.smallest_subnormal)
+        # On llvm, sigmoid is 1 / (1 + exp(-x)) in its own type, so it is 0 where that overflows.
+        overflows = name == "sigmoid" and device.name == "llvm"
+        absolute = float(info.tiny if overflows else info.smallest_subnormal)
         absolute = max(absolute, 1e-6 * is_fast)
         with np.errstate(all="ignore"):
             wanted = reference(*(x.astype("float64") for x in inputs)).astype(values.dtype)

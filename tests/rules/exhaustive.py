@@ -110,7 +110,43 @@ def power_is_right(high, low):
     return Select(EQ(x & u32(0x7FFFFFFF), u32(0)), EQ(got, u32(0)), nonzero)
 
 
-# name: what to check, the pass, and the intrinsic that it must emit
+def _float32(high, low):
+    return B.bind(tirx.reinterpret("float32", (high << u32(16)) | low))
+
+
+def _same(got, want):
+    got, want = B.bind(got), B.bind(want)
+    bits = (tirx.reinterpret("uint32", x) for x in (got, want))
+    return Or(EQ(*bits), And(NE(got, got), NE(want, want)))
+
+
+def _constant_division(c):
+    def is_right(high, low):
+        x, divisor = _float32(high, low), tirx.FloatImm("float32", float(np.float32(c)))
+        exact = Div(Cast("float64", x), tirx.FloatImm("float64", divisor.value))
+        return _same(Div(x, divisor), Cast("float32", exact))
+
+    return is_right, transform.ExpandConstantDivision, intrinsics.divide_split
+
+
+def _function(function, ulps):
+    """Within `ulps` units in the last place of the float64 result, and with its sign."""
+
+    def is_right(high, low):
+        x = _float32(high, low)
+        got, want = B.bind(function(x)), B.bind(function(Cast("float64", x)))
+        exponent = tirx.reinterpret("uint64", want) & tirx.const(0x7FF << 52, "uint64")
+        size = tirx.max(tirx.reinterpret("float64", exponent), tirx.const(2.0**-126, "float64"))
+        allowed = size * tirx.const(ulps * 2.0**-23, "float64")
+        rounded = Cast("float32", want)
+        signs = (tirx.reinterpret("uint32", y) >> u32(31) for y in (got, rounded))
+        close = And(LT(tirx.abs(Cast("float64", got) - want), allowed), EQ(*signs))
+        return Or(_same(got, rounded), close)
+
+    return is_right, None, None
+
+
+# name: what to check, and if a rule writes it, the pass and the intrinsic that it must emit
 CHECKS = {
     "fp16-division": (_division("float16", False), transform.ExpandHalfDivision, intrinsics.divide),
     "fp16-shared-division": (
@@ -125,6 +161,14 @@ CHECKS = {
     ),
     "power": (power_is_right, transform.ExpandPow, intrinsics.ceil_power_of_two),
     "power-llvm": (power_is_right, transform.ExpandPow, intrinsics.ceil_power_of_two),
+    "over-root-2": _constant_division(2**0.5),
+    "over-384": _constant_division(384),
+    "over-1e-6": _constant_division(1e-6),
+    "exp": _function(tirx.exp, 2),
+    "exp10": _function(tirx.exp10, 2),
+    "sigmoid": _function(tirx.sigmoid, 4),
+    "sin": _function(tirx.sin, 2),
+    "cos": _function(tirx.cos, 2),
 }
 
 
@@ -151,11 +195,13 @@ def _with_reciprocal_errors(func, emitted, errors):
 def build(name, device, errors=(-1, 0, 1)):
     """The program for a check. `errors` apply where the reciprocal is a model."""
     is_right, make_pass, emitted = CHECKS[name]
-    with device.target:
-        func = make_pass()(tvm.IRModule({"main": kernel(is_right, device.name != "llvm")}))["main"]
-    calls = []
-    tvm_ffi.structural_walk(func.body, (Call, lambda call: calls.append(call)))
-    assert any(map(emitted.made, calls)), f"the pass did not emit {emitted.name}"
+    func = kernel(is_right, device.name != "llvm")
+    if make_pass is not None:
+        with device.target:
+            func = make_pass()(tvm.IRModule({"main": func}))["main"]
+        calls = []
+        tvm_ffi.structural_walk(func.body, (Call, lambda call: calls.append(call)))
+        assert any(map(emitted.made, calls)), f"the pass did not emit {emitted.name}"
     if device.name != "emulator" or "division" not in name:
         return device.build(func, sanitize=False)
     with _prefixed(NATIVE_HALVES if _has_native_halves() else ""):

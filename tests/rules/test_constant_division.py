@@ -1,4 +1,5 @@
 import math
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -35,7 +36,8 @@ def needs_two_multipliers(divisors):
         (over("float16", 2.0**15), CUDA, {}, "half_by_one_multiplier"),
         (over("float16", 3), None, {}, "half_by_one_multiplier"),
         (over("bfloat16", 47), CUDA, {}, "half_by_one_multiplier"),
-        (over("float32", 47), CUDA, {}, "uncontracted_division"),
+        (over("float32", 47), CUDA, {}, "float32_by_two_multipliers"),
+        (over("float32", 47), CUDA, {"exact_math": False}, "uncontracted_division"),
         (over("float32", 47), CUDA, {"inexact_reciprocal": True}, "inexact_reciprocal"),
         (over("float64", 47), LLVM, {"inexact_reciprocal": True}, "inexact_reciprocal"),
     ],
@@ -120,6 +122,41 @@ def test_bf16_quotients_of_every_dividend(device):
 def test_wider_quotients(device, dtype, protect):
     divisors = [0.0, -0.0, 8, -(2.0**60), 0.25, 47]
     check_quotients(device, dtype, divisors, fires=["division_by_zero"], protect_data=protect)
+
+
+def hard_dividends(c):
+    """Those whose quotient is nearly halfway, at every scale, and those near underflow."""
+    hard = np.array([*reciprocal.nearly_halfway(c, 32), 2**24 - 1], "float64")
+    scaled = np.ldexp(hard[:, None], np.arange(-170, 105))
+    halfway = (np.arange(2000) + 0.5) * c
+    subnormal = np.ldexp(np.round(halfway)[:, None] + [-1, 0, 1], -149)
+    return np.concatenate([scaled.ravel(), subnormal.ravel()]).astype("float32")
+
+
+def test_fp32_quotients_that_are_hard_to_round(cuda):
+    divisors = [2**0.5, 32**0.5, 3, 6, 10, 255, 384, 10000, 0.7, 1e-6, 2**24 - 2, 2 - 2**-23]
+    divisors = np.float32(divisors).tolist()
+    x = np.concatenate([p.floats("float32"), *map(hard_dividends, divisors)])
+    x = np.concatenate([x, -x])
+
+    def compute(v):
+        return [Div(v, FloatImm("float32", c)) for c in divisors]
+
+    results = p.run(cuda, compute, x, lanes=4, fires=["float32_by_two_multipliers"])
+    for c, result in zip(divisors, results, strict=True):
+        p.assert_same(result, x / np.float32(c), x, label=c)
+
+
+def test_fp32_multipliers_are_refused_exactly_where_some_dividend_goes_wrong():
+    drawn = np.random.default_rng(0).uniform(1, 2, 300).astype("float32").tolist()
+    refused = [c for c in drawn if reciprocal.float32_multipliers(c) is None]
+    assert 0 < len(refused) < 30
+    x = np.arange(2**23, 2**24, dtype="float32")
+    for c in [*refused[:2], *drawn[:2]]:
+        high = np.floor(2**24 / c) / 2**24
+        low = np.float32(float(1 / Fraction(c) - Fraction(high)))
+        total = x.astype(np.longdouble) * high + x * low  # wide enough to play the FMA
+        assert (total.astype("float32") != x / np.float32(c)).any() == (c in refused)
 
 
 def test_fast_math_multiplies_by_the_reciprocal_as_stock_does(cuda):

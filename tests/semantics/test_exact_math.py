@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from tvm import tirx
 
+from tests.compat.test_math_functions import UNARY
+from tests.rules import exhaustive, programs
 from tests.semantics.programs import all_pairs, array, check, elementwise
 from tvm_passes import Options
 from tvm_passes.execution import sass
@@ -29,20 +31,79 @@ def test_arithmetic_is_ieee_in_the_source_itself(cuda, lanes):
     assert "div.rn.f32" in program.source
 
 
-def instructions(emulator, formula, options):
+def compiled(emulator, formula, options=None):
     func = elementwise(emulator, [VALUES] * 2, [VALUES], lambda x, y: [formula(x, y)])
     (kernel,) = sass.kernels(emulator.build(func, options=options).source).values()
-    return kernel.text
+    return kernel
 
 
 def test_nothing_is_flushed(emulator):
     def formula(x, y):
-        return tirx.Select(x < y, tirx.max(x * y, x - y), tirx.abs(x) + tirx.floor(y))
+        return tirx.Select(x < y, tirx.max(x * y, x - y), tirx.abs(x) + tirx.floor(y) * x)
 
-    assert ".FTZ" in instructions(emulator, formula, FAST)
-    assert ".FTZ" not in instructions(emulator, formula, None)
+    assert ".FTZ" in compiled(emulator, formula, FAST).text
+    assert ".FTZ" not in compiled(emulator, formula).text
 
 
 def test_the_functions_are_not_the_fast_ones(emulator):
-    assert "MUFU.SIN" in instructions(emulator, lambda x, _: tirx.sin(x), FAST)
-    assert "MUFU.SIN" not in instructions(emulator, lambda x, _: tirx.sin(x), None)
+    assert "MUFU.SIN" in compiled(emulator, lambda x, _: tirx.sin(x), FAST).text
+    assert "MUFU.SIN" not in compiled(emulator, lambda x, _: tirx.sin(x)).text
+
+
+def test_a_number_over_itself_is_one(cuda):
+    x = np.arange(1, 256, dtype="float32")
+    check(
+        cuda, [x, x], lambda x, y: [(x / y).astype("int32")], lambda x, _: [np.ones(255, "int32")]
+    )
+
+
+@pytest.mark.parametrize("name", ["exp", "exp10", "sigmoid", "sin", "cos", "over-384"])
+def test_a_sample_of_all_float32_inputs(cuda, name):
+    assert not exhaustive.failures(exhaustive.build(name, cuda), exhaustive.patterns(60))
+
+
+def evaluated(device, function, x):
+    return device.run(elementwise(device, [x], [x], lambda x: [function(x)]), x, x).args[1]
+
+
+@pytest.mark.parametrize("name", ["sin", "cos"])
+def test_angles_next_to_a_quarter_turn_at_every_scale(cuda, name):
+    quarters = np.concatenate([np.arange(5000), np.geomspace(5000, 1e38, 5000).round()])
+    closest = 16367173 * 2.0**72  # of all floats, to a multiple of pi / 2
+    x = np.float32([*quarters * np.pi / 2, *quarters * -np.pi / 2, closest, 2**20, 2**20 + 1])
+    wanted = getattr(np, name)(x.astype("float64")).astype("float32")
+    np.testing.assert_array_max_ulp(evaluated(cuda, getattr(tirx, name), x), wanted, 2)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_every_16_bit_result_is_within_one_unit(cuda, dtype):
+    x = programs.every(dtype)
+    names = "sin", "cos", "tan", "tanh", "erf", "sigmoid", "asinh", "log1p"
+    results = programs.run(cuda, lambda v: [getattr(tirx, name)(v) for name in names], x)
+    for name, result in zip(names, results, strict=True):
+        with np.errstate(all="ignore"):
+            wanted = UNARY[name](x.astype("float64")).astype(x.dtype)
+            steps = np.abs(result.view("int16").astype(int) - wanted.view("int16"))
+            assert np.where(np.isnan(wanted), np.isnan(result), steps <= 1).all(), name
+
+
+def test_the_values_that_models_rely_on_are_exact(cuda):
+    x = array("float32", 0, -np.inf, -200, 200)
+    assert evaluated(cuda, tirx.exp, x).tolist() == [1, 0, 0, np.inf]
+    assert evaluated(cuda, tirx.sigmoid, x).tolist() == [0.5, 0, 0, 1]
+    assert evaluated(cuda, tirx.cos, x)[0] == 1
+
+
+@pytest.mark.parametrize(
+    ("formula", "most"),
+    [(tirx.exp, 11), (tirx.sigmoid, 13), (lambda x: x / tirx.const(47, "float32"), 9)],
+    ids=["exp", "sigmoid", "over 47"],
+)
+def test_the_common_operations_are_short_and_do_not_branch(emulator, formula, most):
+    copy, ours = (compiled(emulator, f) for f in (lambda x, _: x, lambda x, _: formula(x)))
+    assert ours.instructions - copy.instructions <= most
+    assert ours.opcodes.count("BRA") == copy.opcodes.count("BRA")
+
+
+def test_a_sine_needs_no_stack(emulator):
+    assert compiled(emulator, lambda x, _: tirx.sin(x)).stack_bytes == 0

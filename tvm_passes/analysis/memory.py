@@ -56,3 +56,14 @@ def _viewed(buffer: Var, views: dict[Var, Var]) -> Var:
     while buffer in views:
         buffer = views[buffer]
     return buffer
+
+
+def owners(root: Stmt) -> dict[Var, Var]:
+    """For each view that `root` declares of one buffer, such as its flat form, that buffer."""
+    found: dict[Var, Var] = {}
+    for s in ir.substatements(root):
+        if type(s) is tirx.DeclBuffer:
+            buffers = [v for v in ir.variables(s.data) if tirx.is_buffer_var(v)]
+            if len(buffers) == 1:
+                found[s.buffer] = found.get(buffers[0], buffers[0])
+    return found

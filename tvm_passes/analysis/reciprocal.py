@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Iterator
 from fractions import Fraction
 
 import ml_dtypes
@@ -65,3 +66,39 @@ def split_multiplier(c: float) -> tuple[float, float] | None:
     with np.errstate(all="ignore"):
         product, quotient = x * np.float32(parts[0]) + x * np.float32(parts[1]), x / np.float32(c)
         return parts if np.array_equal(product.astype("f2"), quotient.astype("f2")) else None
+
+
+def nearly_halfway(c: float, within: int = 8) -> Iterator[int]:
+    """The 24-bit integers x for which x / c is nearly halfway between two float32 values.
+
+    With c's significand as an integer C, x * 2^s - C * odd is then at most `within`, for s = 24 or
+    25. Every other quotient is further than `within` parts in 2^49 from halfway.
+    """
+    significand = int(math.frexp(c)[0] * 2**24)
+    unit = significand & -significand
+    modulus = significand // unit
+    for s in (24, 25):
+        inverse = pow(2**s // unit, -1, modulus)
+        for gap in range(-(within // unit), within // unit + 1):
+            if gap:
+                yield from range(2**23 + (gap * inverse - 2**23) % modulus, 2**24, modulus)
+
+
+@functools.lru_cache(maxsize=4096)
+def float32_multipliers(c: float) -> tuple[float, float] | None:
+    """Positive float32 (high, low) for which fma(x, high, x * low) is x / c, short of underflow.
+
+    Before its last rounding, that is within a part in 2^46 of x / c. So only the few x whose
+    quotient is nearly halfway between two floats can go wrong, and each of those is tried.
+    """
+    if not 2**-24 < c < 2**24 or is_power_of_two(c):
+        return None
+    exact = 1 / Fraction(c)
+    step = Fraction(2) ** (math.frexp(exact)[1] - 24)
+    high, low = exact // step * step, rounded(exact % step, "float32")
+
+    def is_right(x: int) -> bool:
+        total = x * high + Fraction(rounded(x * low, "float32"))
+        return rounded(total, "float32") == rounded(x * exact, "float32")
+
+    return (float(high), low) if all(map(is_right, nearly_halfway(c))) else None

@@ -16,7 +16,7 @@ from tvm.tirx import CallEffectKind
 from tvm.tirx.op import register_intrin_lowering
 
 from tvm_passes import ir
-from tvm_passes.intrinsics import cuda, cuda_math, portable
+from tvm_passes.intrinsics import cuda, cuda_functions, portable
 from tvm_passes.ir import Expr
 
 
@@ -78,6 +78,9 @@ scale_split = _define("scale_split", portable.scale_split)
 divide_by_constant = _define("divide_by_constant", portable.divide)
 """(x, c, 1 / c): float32 division as the compiler's flags have it, but never contracted."""
 
+divide_split = _define("divide_split", portable.divide)
+"""(x, c, high, low): the correctly rounded float32 x / c, where high + low is about 1 / c."""
+
 reciprocal = _define("reciprocal", portable.reciprocal)
 """(b): the float32 that `divide` and `divide_shared` need for a 16-bit divisor."""
 
@@ -110,7 +113,7 @@ floor_divide = _define("floor_divide", portable.floor_divide)
 next_after = _define("next_after", portable.next_after)
 """(a, b): the 16-bit float that follows a in the direction of b."""
 
-IEEE = {name: _define(f"ieee_{name}", None) for name in cuda_math.IEEE_NAMES}
+IEEE = {name: _define(f"ieee_{name}", None) for name in cuda_functions.NAMES}
 """The float32 operations of the option `exact_math`, by their usual names. Only for CUDA."""
 
 verbatim = _define("verbatim", lambda call: call.args[0])

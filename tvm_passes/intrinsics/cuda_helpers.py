@@ -41,6 +41,12 @@ def define(result: str, name: str, parameters: str, body: str) -> None:
     HELPERS[name] = function(result, name, parameters, body)
 
 
+def out_of_line(result: str, name: str, parameters: str, body: str) -> None:
+    """A helper for rare operands, of which a kernel has one copy however often it is called."""
+    source = function(result, name, parameters, body)
+    HELPERS[name] = source.replace("__forceinline__", "__attribute__((noinline))")
+
+
 def either(device: str, model: str) -> str:
     """A body with one text for a GPU, and a model of it for a CPU."""
     device, model = (textwrap.dedent(text).strip() for text in (device, model))
@@ -80,7 +86,9 @@ define(
 # Products. A volatile keeps a host compiler from contracting one.
 
 instruction("multiply_float32", "mul.rn.f32", "ab", "volatile float r = a * b;\nreturn r;")
-instruction("fma", "fma.rn.f32", "abc", "return __builtin_fmaf(a, b, c);")
+# This is the one float32 intrinsic that keeps subnormals.
+_body = either("return __fmaf_ieee_rn(a, b, c);", "return __builtin_fmaf(a, b, c);")
+define("float", "fma", "float a, float b, float c", _body)
 # It costs nothing, unlike a negation that flushes.
 instruction("negated", "neg.f32", "x", "return -x;")
 instruction(

@@ -42,7 +42,10 @@ _PARTS: dict[str, dict[Place, Callable[..., Pass]]] = {
         Place.START: schedule_passes.vectorize_early,
         Place.FLAT: schedule_passes.vectorize_late,
     },
-    "ExactMath": {Place.UNLOWERED: protect_data.exact_math},
+    "ExactMath": {
+        Place.FLAT: protect_data.short_quotients,
+        Place.UNLOWERED: protect_data.exact_math,
+    },
     "ProtectData": protect_data.PARTS,
 }
 

@@ -28,6 +28,7 @@ from tvm_passes.compat.wide_vectors import split_wide_vectors
 from tvm_passes.ir import marks
 from tvm_passes.pipeline.table import Place
 from tvm_passes.rewriting.passes import function_pass
+from tvm_passes.rules.shared_division import share_divisors
 from tvm_passes.semantics.equal_addresses import unify_shared_addresses, unify_unchanging_addresses
 from tvm_passes.semantics.exact_math import make_exact
 from tvm_passes.semantics.extrema import keep_nans
@@ -85,6 +86,10 @@ def finish_lowering() -> Pass:
         return keep_nans(func, facts)
 
     return function_pass(_NAME, _SWITCH, transform)
+
+
+def short_quotients() -> Pass:
+    return function_pass("ExactMath", "exact_math", share_divisors, targets=("cuda",))
 
 
 def exact_math() -> Pass:

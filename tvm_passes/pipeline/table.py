@@ -87,7 +87,7 @@ TABLE = (
     Entry("ExpandPow", "expand_pow", _DEFINITION, (Place.REDUCED,)),
     # After the rules, so that they run once for all of a kernel's versions.
     Entry("VectorizeKernels", "vectorize_kernels", _EXACT, (Place.START, Place.FLAT)),
-    Entry("ExactMath", "exact_math", _EXACT, (Place.UNLOWERED,)),
+    Entry("ExactMath", "exact_math", _EXACT, (Place.FLAT, Place.UNLOWERED)),
     Entry(
         "ProtectData",
         "protect_data",

@@ -79,14 +79,29 @@ def inexact_reciprocal(e: Expr, facts: Facts) -> Expr | None:
     return None if r is None else intrinsics.multiply(e.a, _factor(r, e, facts))
 
 
-@rule(Div, once=True)
-def uncontracted_division(e: Expr, facts: Facts) -> Expr | None:
-    """float32 on CUDA, where fast math makes it a product:  x / c -> the same, never contracted"""
+def _cuda_divisor(e: Expr, facts: Facts) -> float | None:
+    """The constant by which CUDA divides float32 data."""
     if facts.target_kind != "cuda" or element(e) != "float32" or (c := _divisor(e, facts)) is None:
         return None
     # A dividend made of indices may become a constant in unrolling, and then fold exactly.
-    leaves = ir.variables(e.a)
-    if not (facts.reads_memory(e.a) or any(ir.is_float(ir.dtype_of(v)) for v in leaves)):
+    has_floats = any(ir.is_float(ir.dtype_of(v)) for v in ir.variables(e.a))
+    return c if has_floats or facts.reads_memory(e.a) else None
+
+
+@rule(Div, once=True)
+def float32_by_two_multipliers(e: Expr, facts: Facts) -> Expr | None:
+    """float32 on CUDA, with exact math:  x / c -> fma(x, high, x * low), corrected for a tiny x"""
+    if not facts.options.exact_math or (c := _cuda_divisor(e, facts)) is None:
+        return None
+    if (parts := reciprocal.float32_multipliers(c)) is None:
+        return None
+    return intrinsics.divide_split(e.a, *(_factor(value, e, facts) for value in (c, *parts)))
+
+
+@rule(Div, once=True)
+def uncontracted_division(e: Expr, facts: Facts) -> Expr | None:
+    """float32 on CUDA, where fast math makes it a product:  x / c -> the same, never contracted"""
+    if facts.options.exact_math or (c := _cuda_divisor(e, facts)) is None:
         return None
     if (r := reciprocal.normal_reciprocal(c, "float32")) is None:
         return None
@@ -99,5 +114,6 @@ RULES = (
     half_by_one_multiplier,
     half_by_two_multipliers,
     inexact_reciprocal,
+    float32_by_two_multipliers,
     uncontracted_division,
 )

@@ -12,7 +12,7 @@ from tvm.ir.prim import Broadcast, Div, Let
 from tvm_passes import intrinsics, ir
 from tvm_passes.analysis import constants
 from tvm_passes.analysis.facts import Facts
-from tvm_passes.analysis.memory import Memory, written_by
+from tvm_passes.analysis.memory import Memory, owners, written_by
 from tvm_passes.analysis.targets import has_ampere_floats
 from tvm_passes.ir import Expr, Stmt
 from tvm_passes.rewriting.rewrite import Rewriter, rewrite, rule
@@ -71,13 +71,9 @@ class _Hoister(Mutator):
 
     def __init__(self, func: tirx.PrimFunc) -> None:
         self._memory = Memory(func)
-        self._viewed: dict[Var, Var] = {}
+        self._viewed = owners(func.body)
 
     def stmt(self, s: Stmt, facts: Facts) -> Stmt:
-        if type(s) is tirx.DeclBuffer:
-            owners = [v for v in ir.variables(s.data) if tirx.is_buffer_var(v)]
-            if len(owners) == 1:
-                self._viewed[s.buffer] = self._owner(owners[0])
         if type(s) is not tirx.For or not (divisors := self._invariant_divisors(s, facts)):
             return self.inside_stmt(s, facts)
         names = [(b, Var("divisor", b.ty), Var("reciprocal", "float32")) for b in divisors]

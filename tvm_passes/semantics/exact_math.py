@@ -1,7 +1,7 @@
 """The option `exact_math`: float32 arithmetic on CUDA that `--use_fast_math` does not touch.
 
 TVM compiles every kernel with that flag, also when it loads an exported library that holds source.
-So the choice must be in the source: each operation becomes a helper with its own instruction.
+So the choice must be in the source: each operation becomes a helper with its own instructions.
 """
 
 from collections.abc import Sequence
@@ -31,10 +31,6 @@ def make_exact(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
     return ir.map_nodes(func, (Call, prim.Cast, *_ARITHMETIC, *ir.COMPARISONS), _exact)
 
 
-def _number(value: float, like: Expr) -> Expr:
-    return spread(prim.FloatImm("float32", value), ir.dtype_of(like))
-
-
 def _compared(name: str, a: Expr, b: Expr) -> Expr:
     holds = IEEE[name](a, b, dtype=retyped(a, "int32"))
     return prim.NE(holds, ir.const_like(0, holds))
@@ -46,39 +42,29 @@ def _exact(e: Expr) -> Expr:
         return _cast(e)
     if kind in ir.COMPARISONS:
         return _compared(kind.__name__.lower(), *operands) if element(e.a) == "float32" else e
-    name = _ARITHMETIC.get(kind) or (ir.op_name(e) or "").rpartition(".")[2]
-    if element(e) == "float32":
-        result = _in_float32(name, operands)
-    elif element(e) in HALVES and name not in _NATIVE_FOR_HALVES:
-        result = _in_float32(name, [_widened(x) for x in operands])
-    else:
+    if element(e) not in ("float32", *HALVES):
         return e
-    return e if result is None else ir.cast(ir.dtype_of(e), result)
+    name = _ARITHMETIC.get(kind) or (ir.op_name(e) or "").rpartition(".")[2]
+    if name not in IEEE or (element(e) in HALVES and name in _NATIVE_FOR_HALVES):
+        return e
+    operands = [ir.cast(retyped(x, "float32"), x) for x in operands]
+    return ir.cast(ir.dtype_of(e), _sum(operands) if name == "add" else IEEE[name](*operands))
 
 
-def _widened(x: Expr) -> Expr:
-    return prim.Cast(retyped(x, "float32"), x) if element(x) in HALVES else x
-
-
-def _in_float32(name: str, operands: Sequence[Expr]) -> Expr | None:
-    if name == "sigmoid":
-        (x,) = operands
-        one, negated = _number(1, x), IEEE["mul"](x, _number(-1, x))
-        return IEEE["div"](one, IEEE["add"](one, IEEE["exp"](negated)))
-    if name == "divide_by_constant":
-        return IEEE["div"](*operands[:2])
-    if name in IEEE and all(element(x) == "float32" for x in operands):
-        return IEEE[name](*operands)
-    return None
+def _sum(operands: Sequence[Expr]) -> Expr:
+    for product, addend in (operands, operands[::-1]):
+        if IEEE["mul"].made(product):
+            return IEEE["multiply_add"](*product.args, addend)
+    return IEEE["add"](*operands)
 
 
 def _cast(e: Expr) -> Expr:
     """Keeps subnormals in the casts where fast math's flush to 0 would change the result."""
     match element(e.value), element(e):
         case "float32" | "bfloat16", "float64":
-            return IEEE["widen"](_widened(e.value), dtype=ir.dtype_of(e))
+            return IEEE["widen"](ir.cast(retyped(e, "float32"), e.value), dtype=ir.dtype_of(e))
         case "float64", "float32":
             return IEEE["narrow"](e.value, dtype=ir.dtype_of(e))
         case "float32", "bool":
-            return _compared("ne", e.value, _number(0, e))
+            return _compared("ne", e.value, spread(prim.FloatImm("float32", 0), ir.dtype_of(e)))
     return e

@@ -1,0 +1,176 @@
+"""The CUDA source of float32 math functions that are accurate over their whole range.
+
+Those that models apply to every element are written out here. The others are CUDA's own, from
+libdevice, with what fast math takes from them put back: it flushes their subnormals.
+"""
+
+import math
+from fractions import Fraction
+
+import numpy as np
+
+from tvm_passes.intrinsics import cuda_exact
+from tvm_passes.intrinsics.cuda_exact import ieee, in_float64
+from tvm_passes.intrinsics.cuda_helpers import HELPERS, define, either, instruction, out_of_line
+
+_ROUNDER = 1.5 * 2**23  # a sum with this is rounded to an integer, which is in its low bits
+
+
+def _literal(value: float) -> str:
+    return f"{float(np.float32(value)).hex()}f"
+
+
+def _parts(value: float | Fraction, count: int) -> list[str]:
+    """Positive float32 literals that add up to `value`, each with the next 24 bits."""
+    parts, rest = [], Fraction(value)
+    for _ in range(count):
+        step = Fraction(2) ** (math.frexp(rest)[1] - 24)
+        parts.append(_literal(float(rest // step * step)))
+        rest %= step
+    return parts
+
+
+# Exponentials
+
+instruction(ieee("exp2"), "ex2.approx.f32", "x", "return __builtin_exp2f(x);")
+instruction(ieee("rsqrt"), "rsqrt.approx.f32", "x", "return 1 / __builtin_sqrt(x);")
+instruction(
+    "fma_saturated",
+    "fma.rn.sat.f32",
+    "abc",
+    "return __builtin_fminf(__builtin_fmaxf(__builtin_fmaf(a, b, c), 0), 1);",
+)
+# The model holds only where the sum is rounded to an integer.
+instruction("fma_down", "fma.rm.f32", "abc", "return __builtin_floor((double)a * b) + c;")
+
+
+def _exponential(base: float, shift: int = 0) -> str:
+    """Code that sets `fraction` and `power`, whose product is base ** x / 2 ** shift.
+
+    With t = x * log2(base), `power` is 2 ** (k - shift) for k = floor(t), and the hardware computes
+    2 ** (t - k). So that `power` is normal, k is held to a range of 252, by an FMA that saturates.
+    Beyond that range, `fraction` takes the rest, and the product overflows or underflows.
+    """
+    high, low = _parts(math.log2(base), 2)
+    slope, middle = _literal(math.log2(base) / 252), _literal((126 - shift) / 252)
+    return f"""
+    float place = @fma_saturated(x, {slope}, {middle});
+    float biased = @fma_down(place, 252.0f, {_literal(_ROUNDER + 1)});
+    float minus_k = {_literal(_ROUNDER + 127 - shift)} - biased;
+    float fraction = exp2f(fmaf(x, {low}, fmaf(x, {high}, minus_k)));
+    float power = @from_bits32(@bits32(biased) << 23);
+    """
+
+
+for _name, _base in [("exp", math.e), ("exp10", 10)]:
+    _body = _exponential(_base) + "return @ieee_mul_float32(fraction, power);"
+    define("float", ieee(_name), "float x", _body)
+
+# The divisor is scaled down, so that it does not overflow while the result is still subnormal.
+_body = "return @ieee_mul_float32(@rcp(fmaf(fraction, power, 0x1p-24f)), 0x1p-24f);"
+define("float", "falling_sigmoid", "float x", _exponential(math.e, shift=24) + _body)
+define("float", ieee("sigmoid"), "float x", "return @falling_sigmoid(@negated(x));")
+
+# Sine and cosine. An angle is written as k quarter turns and a rest of about pi / 4 at most.
+
+_TWO_OVER_PI = 0xA2F9836E_4E441529_FC2757D1_F534DDC0_DB629599_3C439041  # times 2 ** 192
+_HALF_PI = _parts(Fraction(2**192, _TWO_OVER_PI), 3)
+_WORDS = [f"{_TWO_OVER_PI >> shift & 2**64 - 1:#x}ull" for shift in (128, 64, 0)]
+
+# The polynomials have the least relative error up to 0.85. Adding 0 to the cube keeps sin(-0).
+define(
+    "float",
+    "sine",
+    "float rest, unsigned k",
+    """
+    float s = rest * rest;
+    float odd = fmaf(fmaf(-0x1.98232ep-13f, s, 0x1.1103bep-7f), s, -0x1.55553cp-3f);
+    float even = fmaf(fmaf(0x1.98ef1p-16f, s, -0x1.6c089cp-10f), s, 0x1.555544p-5f);
+    odd = @fma(fmaf(rest, s, 0.0f), odd, rest);
+    even = fmaf(fmaf(even, s, -0.5f), s, 1.0f);
+    return @from_bits32(@bits32(k & 1 ? even : odd) ^ (k << 30 & 0x80000000u));
+    """,
+)
+# A large x is an integer m times 2 ** e. The bits of 2 / pi that give whole turns do not matter, so
+# m is multiplied by the 96 that follow them, and the product wraps (Payne and Hanek). Its top two
+# bits count quarter turns. `skipped` counts bits from a word of zeros before the first of 2 / pi.
+out_of_line(
+    "float",
+    "large_sine",
+    "float x, unsigned ahead",
+    f"""
+    unsigned word = @bits32(x), skipped = (word >> 23 & 255) - 88, shift = skipped & 63;
+    uint64_t first = skipped < 64 ? 0 : skipped < 128 ? {_WORDS[0]} : {_WORDS[1]};
+    uint64_t second = skipped < 64 ? {_WORDS[0]} : skipped < 128 ? {_WORDS[1]} : {_WORDS[2]};
+    uint64_t third = skipped < 64 ? {_WORDS[1]} : skipped < 128 ? {_WORDS[2]} : 0;
+    uint64_t high = first << shift | second >> 1 >> (63 - shift);
+    uint64_t low = (second << shift | third >> 1 >> (63 - shift)) >> 32;
+    uint64_t m = (word & 0x7fffffu) | 0x800000u, turns = m * high + (m * low >> 32);
+    turns = x < 0 ? 0 - turns : turns;
+    float rest = (float)((double)(int64_t)(turns << 2) * {(math.pi / 2**65).hex()});
+    unsigned k = (unsigned)((turns + (1ull << 61)) >> 62);
+    return @sine(fmaf(x, 0.0f, rest), k + ahead);
+    """,
+)
+# The short way is taken in any case, so that a sine and a cosine of one angle share it.
+for _name, _ahead in [("sin", 0), ("cos", 1)]:
+    _body = f"""
+    float biased = fmaf(x, {_literal(2 / math.pi)}, {_literal(_ROUNDER)});
+    float k = biased - {_literal(_ROUNDER)};
+    float rest = @fma(k, -{_HALF_PI[1]}, @fma(k, -{_HALF_PI[0]}, x));
+    float r = @sine(@fma(k, -{_HALF_PI[2]}, rest), @bits32(biased) + {_ahead});
+    if (__builtin_expect(fabsf(x) > 0x1p20f, 0)) r = @large_sine(x, {_ahead});
+    return r;
+    """
+    define("float", ieee(_name), "float x", _body)
+
+# libdevice
+
+
+def _from_libdevice(name: str, operands: str, body: str) -> None:
+    """Defines a function by `body`, in which `@flushing` is CUDA's accurate one.
+
+    Fast math replaces `logf`, but not the function under its name in libdevice.
+    """
+    flushing, parameters = f"flushing_{name}", ", ".join(f"float {x}" for x in operands)
+    wide = ", ".join(f"(double)__fmul_rn({x}, 1.0f)" for x in operands)
+    device = f"return __nv_{name}f({', '.join(operands)});"
+    define(
+        "float", flushing, parameters, either(device, f"return __fmul_rn({name}({wide}), 1.0f);")
+    )
+    declaration = f'extern "C" __device__ float __nv_{name}f({parameters});\n'
+    HELPERS[flushing] = declaration + HELPERS[flushing]
+    define("float", ieee(name), parameters, body.replace("@flushing", f"@{flushing}"))
+
+
+for _name in ("acos", "cosh", "acosh"):
+    _from_libdevice(_name, "x", "return @flushing(x);")
+
+# Near 0 these are straight lines.
+_LINES = dict.fromkeys(("tan", "asin", "atan", "sinh", "tanh", "asinh", "atanh", "log1p"), "x")
+_LINES["erf"] = f"@multiply_float32(x, {_literal(2 / math.sqrt(math.pi))})"
+for _name, _line in _LINES.items():
+    _body = f"float line = {_line}, r = @flushing(x);\nreturn fabsf(x) < 0x1p-120f ? line : r;"
+    _from_libdevice(_name, "x", _body)
+
+for _name, _base in [("log", math.e), ("log2", 2), ("log10", 10)]:
+    _body = f"""
+    bool tiny = fabsf(x) < 0x1p-126f;
+    float r = @flushing(@multiply_float32(x, tiny ? 0x1p126f : 1.0f));
+    return tiny ? fmaf(-126.0f, {_literal(math.log(2, _base))}, r) : r;
+    """
+    _from_libdevice(_name, "x", _body)
+
+# Where an operand or the result may be subnormal, float64 computes these.
+define("bool", "is_subnormal", "float x", "return (@bits32(x) & 0x7fffffffu) - 1 < 0x7fffffu;")
+for _name in ("pow", "atan2", "hypot"):
+    out_of_line("float", f"rare_{_name}", "float x, float y", f"return {in_float64(_name, 'xy')};")
+    _body = f"""
+    float r = @flushing(x, y);
+    bool underflows = fabsf(r) < 0x1p-126f && @bits32(x) << 1 != 0;
+    return @is_subnormal(x) || @is_subnormal(y) || underflows ? @rare_{_name}(x, y) : r;
+    """
+    _from_libdevice(_name, "xy", _body)
+
+NAMES = tuple(cuda_exact.NAMES)
+"""Every operation of the option `exact_math`: its arithmetic, and the functions above."""
