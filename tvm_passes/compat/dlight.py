@@ -15,16 +15,23 @@ from tvm_passes.options import protects_data
 from tvm_passes.rewriting.walk import with_bodies
 
 _ORDER, _STAGES = "software_pipeline_order", "software_pipeline_stage"
+Prepare = Callable[[tirx.PrimFunc, Any], tirx.PrimFunc]
 
 
-def install() -> None:
+def install(prepare: Prepare) -> None:
+    """`prepare(func, target)` runs on each function before DLight's rules do."""
     from tvm.s_tir.dlight.base import transform
 
-    transform._apply_rules = functools.partial(_schedule, transform._apply_rules)
+    transform._apply_rules = functools.partial(_schedule, transform._apply_rules, prepare)
 
 
 def _schedule(
-    stock: Callable[..., Any], func: tirx.PrimFunc, target: Any, rules: list[Any], **kwargs: Any
+    stock: Callable[..., Any],
+    prepare: Prepare,
+    func: tirx.PrimFunc,
+    target: Any,
+    rules: list[Any],
+    **kwargs: Any,
 ) -> Any:
     """Runs DLight without the blocks of empty tensors, such as (6, 0), where it divides by zero.
 
@@ -36,7 +43,7 @@ def _schedule(
         func = func.with_body(body)
         if not any(type(s) is tirx.BufferStore for s in ir.substatements(body)):
             return [s_tir.Schedule(func)]
-    func = ir.with_body(func, _without_unit_sums(func.body))
+    func = prepare(ir.with_body(func, _without_unit_sums(func.body)), target)
     for rule in rules[:-1]:
         with suppress(Exception):
             if (found := stock(func, target, [rule], **kwargs)) is not None:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import tvm
@@ -11,22 +12,22 @@ from tvm.target import Target
 from tvm_passes.options import active_options
 
 
-def run_before(make: Callable[[], Pass], anchor: str) -> None:
+def run_before(make: Callable[[], Pass], anchor: str, home: ModuleType | None = None) -> None:
     """Installs a hook that runs `make()` before the pass `anchor`.
 
-    Relax's pipelines all look `anchor` up in `relax.transform` as they run.
+    Relax's pipelines all look `anchor` up as they run, in `home` or else in `relax.transform`.
     """
     from tvm.relax import transform
 
-    stock = getattr(transform, anchor)
+    stock = getattr(home or transform, anchor)
 
-    @functools.wraps(stock)
-    def with_ours() -> Pass:
+    @functools.wraps(stock, updated=())
+    def with_ours(*args: Any, **kwargs: Any) -> Pass:
         if active_options() is None:
-            return stock()
-        return tvm.transform.Sequential([make(), stock()], name=anchor)
+            return stock(*args, **kwargs)
+        return tvm.transform.Sequential([make(), stock(*args, **kwargs)], name=anchor)
 
-    setattr(transform, anchor, with_ours)
+    setattr(home or transform, anchor, with_ours)
 
 
 def run_after_legalizing(make: Callable[[], Pass]) -> None:

@@ -11,13 +11,20 @@ from tvm.ir.transform import Pass, PassContext
 from tvm.tirx.compilation_pipeline import register_tir_pipeline
 
 from tvm_passes import transform
-from tvm_passes.compat import dlight, relax_hooks, relax_steps, scans, splice
+from tvm_passes.compat import dlight, relax_hooks, scans, splice
 from tvm_passes.compat.dead_reshapes import drop_dead_reshapes
 from tvm_passes.compat.names import legalise_names
 from tvm_passes.compat.splice import Passes, Pipeline, Step, spliced_pipeline
 from tvm_passes.ir.marks import ALIASED
 from tvm_passes.options import Options, activated, active_options, checked
-from tvm_passes.pipeline import bound_passes, index_passes, missed, protect_data, schedule_passes
+from tvm_passes.pipeline import (
+    bound_passes,
+    index_passes,
+    missed,
+    operator_passes,
+    protect_data,
+    schedule_passes,
+)
 from tvm_passes.pipeline import work_dir as tuning
 from tvm_passes.pipeline.table import TABLE, Place
 from tvm_passes.pipeline.tracing import note_host_code
@@ -105,8 +112,8 @@ def _patch_tvm() -> None:
     """Installs our hooks in TVM. They stay, and do as stock does outside `pass_context()`."""
     splice.intercept(pipeline, missed.watched)
     bound_passes.join_relax_pipelines()
-    relax_steps.install()
-    dlight.install()
+    operator_passes.join_relax_pipelines()
+    dlight.install(schedule_passes.widened_for_dlight)
     scans.install()
     relax_hooks.run_before(drop_dead_reshapes, "ToNonDataflow")
     relax_hooks.run_on_cuda_before(schedule_passes.fold_copies, "FuseOps")

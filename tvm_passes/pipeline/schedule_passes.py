@@ -7,7 +7,7 @@ from tvm.ir.transform import Pass, PassContext, module_pass
 from tvm.target import Target
 
 from tvm_passes.analysis.facts import Facts
-from tvm_passes.ir.marks import COMPACT
+from tvm_passes.ir.marks import COMPACT, UNSCHEDULED
 from tvm_passes.options import Options, active_options
 from tvm_passes.rewriting.passes import (
     PREFIX,
@@ -17,6 +17,7 @@ from tvm_passes.rewriting.passes import (
     sparing,
 )
 from tvm_passes.schedules import folding, scratch, unscheduled
+from tvm_passes.schedules.accumulators import widen_sums
 from tvm_passes.schedules.recognition import recognise
 from tvm_passes.schedules.vectorize import vectorize
 
@@ -53,15 +54,28 @@ def ScheduleKernels(options: Options | None = None) -> Pass:
     return _scheduling(
         unscheduled.schedule,
         options=options,
-        targets=("cuda",),
+        targets=("cuda", "llvm"),
         first=scratch.offer,
         last=scratch.lift,
     )
 
 
 def schedule_deferred() -> Pass:
-    """Gives deferred functions their schedule. On llvm, only tuned functions are deferred."""
-    return _scheduling(unscheduled.schedule_deferred, targets=("cuda", "llvm"))
+    """Gives deferred functions their schedule. On llvm, it also widens the sums of the others."""
+
+    def transform(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
+        func = unscheduled.schedule_deferred(func, facts)
+        return widen_sums(func, facts) if facts.target_kind == "llvm" else func
+
+    return _scheduling(transform, targets=("cuda", "llvm"))
+
+
+def widened_for_dlight(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
+    """DLight accumulates in a sum's own type. A deferred function stays so, for stock's build."""
+    if UNSCHEDULED in func.attrs:
+        return func
+    with target:
+        return _scheduling(widen_sums, targets=("cuda",))(IRModule({"main": func}))["main"]
 
 
 def fold_copies() -> Pass:

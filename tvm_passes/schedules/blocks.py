@@ -66,7 +66,7 @@ def _widened(index: Expr, size: Expr, facts: Facts) -> Expr:
     return ir.cast("int64", index)
 
 
-def _block(nest: Stmt, facts: Facts) -> Block:
+def block_of(nest: Stmt, facts: Facts) -> Block:
     """Reads plain loops around a block that writes every cell of its buffers."""
     extents = {}
     while type(nest) is tirx.For:
@@ -112,7 +112,9 @@ def blocks_of(func: tirx.PrimFunc, facts: Facts) -> list[Block]:
     need(type(root) is s_tir.SBlockRealize and not root.iter_values)
     need(func.attrs.get("tirx.noalias") and not root.block.match_buffers)
     body = root.block.body
-    blocks = [_block(nest, facts) for nest in (body.seq if type(body) is tirx.SeqStmt else [body])]
+    blocks = [
+        block_of(nest, facts) for nest in (body.seq if type(body) is tirx.SeqStmt else [body])
+    ]
     written = [store.buffer for block in blocks for store in block.stores]
     need(len(unwritten := set(written)) == len(written))
     for block in blocks:

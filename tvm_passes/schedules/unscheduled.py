@@ -18,6 +18,7 @@ from tvm_passes.analysis.facts import Facts
 from tvm_passes.ir import limits
 from tvm_passes.ir.marks import UNSCHEDULED
 from tvm_passes.schedules import matmul, products, reductions, rows, windows
+from tvm_passes.schedules.accumulators import widen_sums
 from tvm_passes.schedules.blocks import Unsuited, reduces
 from tvm_passes.versions.launches import has_host_code
 
@@ -60,6 +61,8 @@ def schedule(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
     is_taken = func.attrs.get("tirx.is_scheduled") or func.attrs.get("tirx.is_host_func")
     if is_taken or not has_host_code(func):
         return func
+    if facts.target_kind == "llvm":
+        return widen_sums(func, facts)
     if not _deferring.get():
         return _scheduled(func, facts) or func
     return put_off(func) if _writer(func, facts) else func

@@ -7,13 +7,14 @@ from the cache. DLight may give every output a whole block of threads.
 import dataclasses
 
 from tvm import tirx
-from tvm.ir import Var, prim
+from tvm.ir import Var
 
 from tvm_passes import ir
 from tvm_passes.analysis.facts import Facts
 from tvm_passes.ir import Expr, Stmt
 from tvm_passes.rewriting import record
 from tvm_passes.schedules import pointwise, threads
+from tvm_passes.schedules.accumulators import in_float32
 from tvm_passes.schedules.blocks import (
     Block,
     Inliner,
@@ -47,13 +48,6 @@ def _slides(block: Block) -> bool:
     return block.reduced.keys() <= moving
 
 
-def _in_float32(e: Expr) -> Expr:
-    """A term of a sum of 16-bit floats. The product of two of them is exact in float32."""
-    if type(e) is prim.Mul:
-        return prim.Mul(ir.cast("float32", e.a), ir.cast("float32", e.b))
-    return ir.cast("float32", e)
-
-
 def read(func: tirx.PrimFunc, facts: Facts) -> Windows:
     """`func` as one reduction over windows. Raises Unsuited for any other kind of function."""
     need(reduces(func))
@@ -80,7 +74,7 @@ def read(func: tirx.PrimFunc, facts: Facts) -> Windows:
     def loops(axes: list[Var], at: dict[Var, Expr], inside: Facts) -> Stmt:
         if not axes:
             value = inliner.inlined(ir.substitute(update.b if widens else update, at), inside)
-            return assign(held + _in_float32(value) if widens else value)
+            return assign(held + in_float32(value) if widens else value)
         axis, *inner = axes
         size = facts.terms(block.reduced[axis]).offset
 

@@ -9,65 +9,18 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-import tvm_ffi
 from tvm import tirx
-from tvm.ir import Call, TensorLoad, Var, prim
 
-from tvm_passes import ir
 from tvm_passes.execution.devices import Device
-from tvm_passes.ir import Expr, Stmt
-from tvm_passes.rewriting.walk import with_parts
+from tvm_passes.rewriting.widening import in_float64
 from tvm_passes.tools import compare
 
 _NUDGES = 3  # runs with the inputs moved by a rounding, to see how much one rounding matters
 
 
-def _wide(dtype: str) -> str:
-    return "float64" if ir.is_float(dtype) else dtype
-
-
-def widened(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    """`func`, which has no schedule and no views, with float64 for every float."""
-    new: dict[Var, Var] = {}
-
-    def variable(var: Var) -> Var:
-        if var not in new and tirx.is_buffer_var(var):
-            new[var] = tirx.decl_buffer(var.shape, _wide(str(var.dtype)), var.name)
-        elif var not in new and ir.is_float(ir.dtype_of(var)):
-            new[var] = Var(var.name, "float64")
-        return new.get(var, var)
-
-    def expr(e: Expr) -> Expr:
-        kind, operands = type(e), list(map(expr, ir.children(e)))
-        if kind is Var:
-            return variable(e)
-        if kind is TensorLoad:
-            return tirx.BufferLoad(variable(e.source), operands)
-        if kind is prim.FloatImm:
-            return prim.FloatImm("float64", e.value)
-        if kind is prim.Cast:
-            return ir.cast(_wide(ir.dtype_of(e)), operands[0])
-        if kind is Call:
-            return ir.call(e.op, operands, _wide(ir.dtype_of(e)))
-        return ir.with_children(e, operands) if operands else e
-
-    def stmt(s: Stmt) -> Stmt:
-        old, bodies = ir.parts(s)
-        exprs = list(map(expr, old))
-        if type(s) is tirx.BufferStore:
-            return tirx.BufferStore(variable(s.buffer), exprs[0], exprs[1:])
-        if type(s) is tirx.Bind:
-            return tirx.Bind(variable(s.var), exprs[0])
-        return with_parts(s, exprs, list(map(stmt, bodies)))
-
-    body = tvm_ffi.structural_map(stmt(func.body), (Var, lambda var: new.get(var, var)))
-    wide = tirx.PrimFunc(list(map(variable, func.params)), body, func.ret_type, func.attrs)
-    return wide.with_attr("global_symbol", "main")
-
-
 class Reference:
     def __init__(self, func: tirx.PrimFunc) -> None:
-        self._program = Device("llvm").build(widened(func))
+        self._program = Device("llvm").build(in_float64(func).with_attr("global_symbol", "main"))
 
     def _run(self, args: Sequence[Any], change: Callable[[np.ndarray], np.ndarray]) -> list[Any]:
         floats = [isinstance(a, np.ndarray) and compare.is_float(a) for a in args]

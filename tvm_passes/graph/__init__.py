@@ -1,0 +1,1 @@
+"""The Relax stage: what each operator means."""

@@ -1,0 +1,102 @@
+"""Our own definition of each Relax operator for which TVM's gives a wrong value, or no build.
+
+An operator means what NumPy's or PyTorch's of that name means. Where TVM's definition is right for
+a call, it is used as it is. `benchmarks/catalogue` has the value that each operator must give.
+"""
+
+import tvm
+import tvm_ffi
+from tvm import relax
+from tvm.relax.expr_functor import PyExprMutator, mutator
+
+from tvm_passes import ir
+from tvm_passes.graph.operators import (
+    attention,
+    elementwise,
+    images,
+    indexing,
+    losses,
+    norms,
+    ordering,
+    reductions,
+    scatters,
+)
+from tvm_passes.graph.operators.adapting import Builder, Definition, Legaliser, result_types
+from tvm_passes.graph.operators.reductions import register_reducers
+from tvm_passes.ir import Expr
+
+__all__ = ["DEFINITIONS", "define_dispatched", "register_reducers"]
+
+
+def _is_known(ty: relax.TensorType) -> bool:
+    return isinstance(ty.shape, relax.ShapeExpr) and ty.dtype is not None
+
+
+def _unless_empty(definition: Definition) -> Definition:
+    """A result with a constant size of 0 is not computed, since TVM would divide by that size."""
+
+    def checked(builder: Builder, call: Expr, stock: Legaliser) -> Expr:
+        types = result_types(call)
+        if not all(_is_known(ty) and any(map(ir.is_zero, ty.shape)) for ty in types):
+            return definition(builder, call, stock)
+        empty = [relax.op.zeros(ty.shape, str(ty.dtype)) for ty in types]
+        return relax.Tuple(empty) if isinstance(call.ty, tvm.ir.TupleType) else empty[0]
+
+    return checked
+
+
+DEFINITIONS: dict[str, Definition] = {
+    f"relax.{name}": _unless_empty(definition)
+    for family in (
+        elementwise,
+        reductions,
+        ordering,
+        norms,
+        attention,
+        losses,
+        indexing,
+        scatters,
+        images,
+    )
+    for name, definition in family.DEFINITIONS.items()
+}
+
+# Relax gives these their kernels in passes of their own, before it legalises the rest.
+_DISPATCHED = {
+    f"relax.{name}"
+    for name in (
+        "cumsum",
+        "cumprod",
+        "multinomial_from_uniform",
+        "sort",
+        "argsort",
+        "topk",
+        "bucketize",
+    )
+}
+
+
+@mutator
+class _Definer(PyExprMutator):
+    def visit_call_(self, call: Expr) -> Expr:
+        call = self.visit_expr_post_order(call)
+        name = ir.op_name(call)
+        if name not in _DISPATCHED or not all(_is_known(x.ty) for x in call.args):
+            return call
+        return DEFINITIONS[str(name)](self.builder_, call, lambda _, unchanged: unchanged)
+
+
+def _dispatches(func: relax.Function) -> bool:
+    def visit(call: Expr) -> tvm_ffi.VisitInterrupt | None:
+        return tvm_ffi.VisitInterrupt(True) if ir.op_name(call) in _DISPATCHED else None
+
+    return tvm_ffi.structural_walk(func.body, (tvm.ir.Call, visit)) is not None
+
+
+def define_dispatched(mod: tvm.IRModule) -> tvm.IRModule:
+    """Applies the definitions of the operators that `LegalizeOps` would come too late for."""
+    definer = _Definer(mod)
+    for name, func in mod.functions_items():
+        if isinstance(func, relax.Function) and _dispatches(func):
+            definer.builder_.update_func(name, definer.visit_expr(func))
+    return definer.builder_.get()

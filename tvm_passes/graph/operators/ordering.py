@@ -1,0 +1,142 @@
+"""Operators that put numbers in order. NaN is above every number, and `argmin` finds it too.
+
+No comparison with NaN is true, so TVM's definitions misplace it, and the numbers around it. Here
+they are given integer keys that are in the same order as the floats.
+"""
+
+import functools
+
+from tvm import relax, te, tirx, topi
+from tvm.ir import prim
+from tvm.relax import op
+
+from tvm_passes import ir
+from tvm_passes.analysis.constants import FORMATS
+from tvm_passes.graph.operators.adapting import (
+    Adapted,
+    Builder,
+    Compute,
+    Definition,
+    Legaliser,
+    by_element,
+    is_for_gpu,
+    type_of,
+    widened,
+    with_arguments,
+)
+from tvm_passes.ir import Expr
+
+
+def _key_type(dtype: str) -> str:
+    return "int64" if dtype == "float64" else "int32"
+
+
+def _key(x: Expr, nan_first: bool = False, zeros_tie: bool = True) -> Expr:
+    """The key of a float32 or float64. Without its sign, a float is in the order of its bits."""
+    bits = tirx.reinterpret(_key_type(ir.dtype_of(x)), x)
+    largest = ir.range_of(ir.dtype_of(bits))[1]
+    size = bits & ir.const_like(largest, bits)
+    signed = prim.Select(bits < 0, -size if zeros_tie else -1 - size, size)
+    return prim.Select(
+        tirx.isnan(x), ir.const_like(-largest if nan_first else largest, bits), signed
+    )
+
+
+def _number(key: Expr) -> Expr:
+    """The float with this key, where the zeros do not tie. The largest key is a NaN's bits."""
+    bits = prim.Select(key < 0, key ^ ir.const_like(ir.range_of(ir.dtype_of(key))[1], key), key)
+    return tirx.reinterpret(ir.dtype_of(key).replace("int", "float"), bits)
+
+
+def _keys(builder: Builder, x: Expr, zeros_tie: bool = True) -> Expr:
+    formula = functools.partial(_key, zeros_tie=zeros_tie)
+    return by_element(builder, "sort_key", formula, [x], x.ty.shape, _key_type(type_of(x)))
+
+
+def _of_floats(definition: Definition) -> Definition:
+    def chosen(builder: Builder, call: Expr, stock: Legaliser) -> Expr:
+        are_floats = len({*map(type_of, call.args)}) == 1 and type_of(call.args[0]) in FORMATS
+        return definition(builder, call, stock) if are_floats else stock(builder, call)
+
+    return chosen
+
+
+def _by_keys(builder: Builder, call: Expr, _stock: Legaliser) -> Expr:
+    return with_arguments(call, *(_keys(builder, x) for x in call.args))
+
+
+def _sort(builder: Builder, call: Expr, _stock: Legaliser) -> Expr:
+    keys = builder.emit(with_arguments(call, _keys(builder, call.args[0], zeros_tie=False)))
+    return by_element(builder, "sorted_value", _number, [keys], call.ty.shape, type_of(call))
+
+
+def _topk(builder: Builder, call: Expr, _stock: Legaliser) -> Expr:
+    (x,), attrs = call.args, call.attrs
+    dtype = "int64" if attrs.ret_type == "values" else attrs.dtype
+    places = op.topk(_keys(builder, x), attrs.k, attrs.axis, "indices", attrs.largest, dtype)
+    if attrs.ret_type == "indices":
+        return places
+    places = builder.emit(places)
+    values = op.gather_elements(x, places, attrs.axis % x.ty.ndim)
+    return values if attrs.ret_type == "values" else relax.Tuple([values, places])
+
+
+def _median(builder: Builder, call: Expr, stock: Legaliser) -> Expr:
+    """PyTorch's: the lower of two middle values, or the first NaN. TVM's sorts only on a CPU."""
+    (x,), axes = call.args, list(call.attrs.axis or ())
+    if len(axes) > 1:
+        return stock(builder, call)
+    axis = int(axes[0]) % x.ty.ndim if axes else 0
+    x = x if axes else builder.emit(op.flatten(x))
+
+    def middle(x: te.Tensor, order: te.Tensor, largest: te.Tensor) -> te.Tensor:
+        def place(*at: Expr) -> Expr:
+            def along(index: Expr) -> tuple[Expr, ...]:
+                return *at[:axis], index, *at[axis + 1 :]
+
+            usual = order(*along((x.shape[axis] - 1) // 2))
+            has_nan = tirx.isnan(widened(x(*along(largest(*at)))))
+            return prim.Select(has_nan, largest(*at), usual)
+
+        return te.compute(largest.shape, place, "median")
+
+    keys = builder.emit(_keys(builder, x)) if type_of(x) in FORMATS else x
+    argsort = topi.gpu.argsort if is_for_gpu() else topi.argsort  # too late for `R.argsort`
+    order = builder.emit_te(argsort, keys, axis=axis, dtype="int64")
+    places = builder.emit_te(middle, x, order, builder.emit(op.argmax(x, axis, keepdims=True)))
+    values = op.gather_elements(x, places, axis)
+    if not axes:
+        return op.reshape(values, call.ty.shape)
+    pairs = zip((values, places), call.ty.fields, strict=True)
+    return relax.Tuple([op.reshape(result, ty.shape) for result, ty in pairs])
+
+
+def _place_of_extremum(builder: Builder, call: Expr, stock: Legaliser) -> Expr:
+    """TVM starts from the place -1 and the type's last value, which stay if no element is better.
+
+    Every key is better. Where no integer is, all are equal, and so the first one is the answer.
+    """
+
+    def change(compute: Compute) -> Compute:
+        def of_floats(x: te.Tensor, *args: Expr) -> te.Tensor:
+            key = functools.partial(_key, nan_first=call.op.name == "relax.argmin")
+            return compute(te.compute(x.shape, lambda *at: key(widened(x(*at))), "key"), *args)
+
+        def of_integers(*args: Expr) -> te.Tensor:
+            places = compute(*args)
+            return te.compute(places.shape, lambda *at: te.max(places(*at), 0), "first")
+
+        return of_floats if type_of(call.args[0]) in FORMATS else of_integers
+
+    return stock(Adapted(builder, change), call)
+
+
+DEFINITIONS: dict[str, Definition] = {
+    "argmax": _place_of_extremum,
+    "argmin": _place_of_extremum,
+    "argsort": _of_floats(_by_keys),
+    "bucketize": _of_floats(_by_keys),
+    "sort": _of_floats(_sort),
+    "topk": _of_floats(_topk),
+    "median": _median,
+}
