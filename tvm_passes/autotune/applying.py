@@ -9,6 +9,7 @@ from tvm import tirx
 from tvm.target import Target
 
 from tvm_passes.autotune import schedules, targets, tasks
+from tvm_passes.autotune.families import named_in
 from tvm_passes.autotune.manifest import TIME, Entry, Manifest
 from tvm_passes.execution.build import OURS
 from tvm_passes.execution.errors import cause
@@ -92,13 +93,13 @@ def _looked_up(
     for name, func in tasks.kernels(mod).items():
         if tasks.why_not_tunable(func):
             continue
-        if (entry := manifest.winner(func, target, estimate)) is None:
+        if (found := _record(mod, name, target, manifest, estimate)) is None:
             missing[name] = func
             unrecorded.append(name)
             continue
+        entry, base = found
         try:
-            stored = entry.task.func
-            tuned[name] = schedules.by_size(stored, entry.traces, target, entry.pipeline, like=func)
+            tuned[name] = schedules.by_size(base, entry.traces, target, entry.pipeline, like=func)
         except Exception as error:  # TVM has no one class for a trace that does not replay
             missing[name] = func
             problem = f"the schedule of {name} in {manifest.path} does not apply: {cause(error)}"
@@ -115,6 +116,32 @@ def _looked_up(
         advice = "tune again with more trials to keep the faster"
         warnings.warn(f"the default may now beat the schedule of {names}; {advice}", stacklevel=3)
     return mod, tuned, missing
+
+
+def _record(
+    mod: tvm.IRModule, name: str, target: Target, manifest: Manifest, estimate: bool
+) -> tuple[Entry, tirx.PrimFunc] | None:
+    """The entry that serves a kernel, and the function to which its traces are to be applied.
+
+    A model's kernel changes when the definition of one of its operators does. The entry with its
+    name and parameters then still serves, if it holds a family's parameters, which suit any such
+    function, or if the blocks that its traces name are all as they were.
+    """
+    func = mod[name]
+    if entry := manifest.winner(func, target, estimate):
+        return entry, entry.task.func
+    if not tasks.has_graph(mod):
+        return None
+    for other in manifest.for_target(target):
+        if other.name != name or not tasks.same_parameters(stored := other.task.func, func):
+            continue
+        if entry := manifest.winner(stored, target, estimate):
+            has_loops = any(
+                t != schedules.UNTUNED and not named_in(t) for t in entry.traces.values()
+            )
+            if not has_loops or tasks.block_names(stored) == tasks.block_names(func):
+                return entry, tasks.canonical(func)
+    return None
 
 
 def _no_record(manifest: Manifest, target: Target, estimate: bool, names: list[str]) -> str:
@@ -146,8 +173,8 @@ def _as_tuned(
     """
 
     def runs(mod: tvm.IRModule) -> list[int]:
-        found = (manifest.winner(func, target, estimate) for func in tasks.kernels(mod).values())
-        return sorted((entry.run for entry in found if entry), reverse=True)
+        found = (_record(mod, name, target, manifest, estimate) for name in tasks.kernels(mod))
+        return sorted((entry.run for entry, _ in filter(None, found)), reverse=True)
 
     ours = tasks.as_module(given, target)
     if not tasks.has_graph(ours):
@@ -155,7 +182,7 @@ def _as_tuned(
     own, stored = tasks.kernels(ours).values(), manifest.for_target(target)
     if all(tasks.is_among(entry.task.func, own) for entry in stored if entry.best):
         return ours
-    return max(ours, tasks.as_module(given, target, stock=True), key=runs)
+    return max(ours, tasks.as_stock_fuses(given, target), key=runs)
 
 
 def _replaced(mod: tvm.IRModule, functions: dict[str, tirx.PrimFunc]) -> tvm.IRModule:

@@ -14,6 +14,7 @@ from tvm.ir import Var
 from tvm.ir.transform import PassContext
 from tvm.target import Target
 
+from tvm_passes import ir
 from tvm_passes.autotune import shapes
 from tvm_passes.autotune.shapes import Point, Sample
 from tvm_passes.execution import inputs
@@ -22,6 +23,7 @@ from tvm_passes.ir.marks import SCRATCH
 from tvm_passes.options import activated, check_names
 from tvm_passes.pipeline import work_dir
 from tvm_passes.pipeline.context import pass_context
+from tvm_passes.pipeline.schedule_passes import widen_for_tuning
 from tvm_passes.schedules import scratch
 
 Tunable: TypeAlias = tirx.PrimFunc | tvm.IRModule | relax.Function
@@ -75,6 +77,14 @@ def same_function(a: tirx.PrimFunc, b: tirx.PrimFunc) -> bool:
     return bool(tvm_ffi.structural_equal(_bare(a), _bare(b)))
 
 
+def same_parameters(a: tirx.PrimFunc, b: tirx.PrimFunc) -> bool:
+    return same_function(a.with_body(ir.no_op()), b.with_body(ir.no_op()))
+
+
+def block_names(func: tirx.PrimFunc) -> list[str]:
+    return [s.name_hint for s in ir.substatements(func.body) if type(s) is s_tir.SBlock]
+
+
 def is_among(func: tirx.PrimFunc, others: Iterable[tirx.PrimFunc]) -> bool:
     return any(same_function(func, other) for other in others)
 
@@ -88,26 +98,44 @@ def has_graph(mod: tvm.IRModule) -> bool:
     return is_model(mod) and not is_lowered(mod)
 
 
-def as_module(mod: Tunable, target: Target, stock: bool = False) -> tvm.IRModule:
-    """A module in which each kernel is a PrimFunc: Relax operators are legalized and fused.
-
-    They are the kernels of a build in `pass_context()`, or with `stock` of one outside it.
-    Those of a model for CUDA may use scratch memory.
-    """
+def _wrapped(mod: Tunable) -> tvm.IRModule:
     if isinstance(mod, tirx.PrimFunc | relax.Function):
         name = str(mod.attrs.get("global_symbol", "main"))
         mod = tvm.IRModule({name: mod.with_attr("global_symbol", name)})
     if not isinstance(mod, tvm.IRModule):
         kind = type(mod).__name__
         raise TypeError(f"expected a PrimFunc, an IRModule or a Relax function, not {kind}")
-    if not has_graph(mod):
+    return mod
+
+
+def as_module(mod: Tunable, target: Target, stock: bool = False) -> tvm.IRModule:
+    """A module in which each kernel is a PrimFunc: Relax operators are legalized and fused.
+
+    They are the kernels of a build in `pass_context()`, or with `stock` of one outside it.
+    Those of a model for CUDA may use scratch memory.
+    """
+    if not has_graph(mod := _wrapped(mod)):
         return mod.clone()
-    context = activated(None) if stock else pass_context(config=dict(PassContext.current().config))
-    with target, context, work_dir.using(None):
+    with target, activated(None) if stock else _our_context(), work_dir.using(None):
         steps = relax.pipeline.library_dispatch_passes(target)
         steps += relax.pipeline.legalize_passes(target)
         mod = tvm.transform.Sequential([s for s in steps if s.info.name not in _SCHEDULING])(mod)
+        mod = mod if stock else widen_for_tuning()(mod)
     return scratch.offer(mod) if target.kind.name == "cuda" else mod
+
+
+def _our_context() -> pass_context:
+    return pass_context(config=dict(PassContext.current().config))
+
+
+def as_stock_fuses(mod: Tunable, target: Target) -> tvm.IRModule:
+    """`as_module` with stock's grouping into kernels, but with our definitions of the operators."""
+    if not has_graph(mod := _wrapped(mod)):
+        return mod.clone()
+    with target, _our_context(), work_dir.using(None):
+        steps = [*relax.pipeline.library_dispatch_passes(target), relax.transform.LegalizeOps()]
+        mod = as_module(tvm.transform.Sequential(steps)(mod), target, stock=True)
+        return widen_for_tuning()(mod)
 
 
 def with_names(
@@ -116,7 +144,7 @@ def with_names(
     """`as_module`, but with stock's kernels if only they have all of `names`."""
     found = as_module(mod, target, stock)
     if names and not stock and not kernels(found).keys() >= set(names):
-        stocks = as_module(mod, target, stock=True)
+        stocks = as_stock_fuses(mod, target)
         if kernels(stocks).keys() >= set(names):
             ours = ", ".join(kernels(found))
             warnings.warn(

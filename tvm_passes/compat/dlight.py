@@ -57,7 +57,7 @@ def _without_unit_pipelines(sch: Any) -> Any:
     It pipelines a loop of one turn inside the main pipelined loop. Without that, the main loop has
     five steps: each operand goes to registers and on to shared memory, and the last multiplies.
     """
-    mended = []
+    mended: list[Stmt] = []
 
     def mend(loop: Stmt) -> Stmt:
         if _STAGES not in loop.annotations:

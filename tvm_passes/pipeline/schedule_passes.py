@@ -70,6 +70,10 @@ def schedule_deferred() -> Pass:
     return _scheduling(transform, targets=("cuda", "llvm"))
 
 
+def widen_for_tuning() -> Pass:
+    return _scheduling(unscheduled.widened_for_tuning, targets=("cuda", "llvm"))
+
+
 def widened_for_dlight(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
     """DLight accumulates in a sum's own type. A deferred function stays so, for stock's build."""
     if UNSCHEDULED in func.attrs:

@@ -28,7 +28,7 @@ def in_float32(term: Expr) -> Expr:
     return ir.cast("float32", term)
 
 
-def _check(block: Block, facts: Facts) -> None:
+def _check(block: Block, facts: Facts, only_halves: bool) -> None:
     """Raises Unsuited unless the block is a sum or a product that needs a wider accumulator."""
     need(len(block.stores) == len(block.starts) == 1)
     cell, update = block.stores[0].cell, block.stores[0].value
@@ -37,7 +37,7 @@ def _check(block: Block, facts: Facts) -> None:
     if ir.dtype_of(cell) in HALVES:
         return
     # On a CPU one thread adds all the terms. A matrix product stays in float32, as in any BLAS.
-    need(ir.dtype_of(cell) == "float32" and facts.target_kind == "llvm")
+    need(not only_halves and ir.dtype_of(cell) == "float32" and facts.target_kind == "llvm")
     need(not facts.less_equal(product_of(block.reduced.values()), _SHORT))
     uses_every_axis = (block.spatial.keys() <= set(ir.variables(x)) for x in ir.loads(update.b))
     need(type(update.b) is not prim.Mul or all(uses_every_axis))
@@ -67,9 +67,8 @@ def _rounding(wide: Var, buffer: Var) -> Stmt:
     return _nest(loops, s_tir.SBlockRealize(list(loops), ir.const(1, "bool"), block))
 
 
-def _widened(nest: Stmt, facts: Facts) -> tuple[Var, list[Stmt]]:
+def _widened(nest: Stmt) -> tuple[Var, list[Stmt]]:
     """The accumulator of a reduction's loops, and what replaces them. Raises Unsuited."""
-    _check(block_of(nest, facts), facts)
     loops = [s for s in ir.substatements(nest) if type(s) is tirx.For]
     realize = loops[-1].body
     old = realize.block
@@ -90,7 +89,7 @@ def _widened(nest: Stmt, facts: Facts) -> tuple[Var, list[Stmt]]:
     return wide, [_nest({s.loop_var: s.extent for s in loops}, summing), _rounding(wide, buffer)]
 
 
-def widen_sums(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
+def widen_sums(func: tirx.PrimFunc, facts: Facts, only_halves: bool = False) -> tirx.PrimFunc:
     """Sums of 16-bit floats become float32. On llvm, long sums of float32 become float64."""
     if func.attrs.get("tirx.is_scheduled") or type(func.body) is not s_tir.SBlockRealize:
         return func
@@ -100,7 +99,8 @@ def widen_sums(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
     for nest in root.body.seq if type(root.body) is tirx.SeqStmt else [root.body]:
         replacement = [nest]
         with suppress(Unsuited):
-            wide, replacement = _widened(nest, facts)
+            _check(block_of(nest, facts), facts, only_halves)
+            wide, replacement = _widened(nest)
             accumulators.append(wide)
         nests += replacement
     if not accumulators:

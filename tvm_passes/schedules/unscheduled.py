@@ -68,6 +68,12 @@ def schedule(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
     return put_off(func) if _writer(func, facts) else func
 
 
+def widened_for_tuning(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
+    """A tuned schedule keeps its function's accumulators, unless one of the families writes it."""
+    is_taken = facts.target_kind == "cuda" and _writer(func, facts)
+    return func if is_taken else widen_sums(func, facts, only_halves=True)
+
+
 def put_off(func: tirx.PrimFunc, tuned: tirx.PrimFunc | None = None) -> tirx.PrimFunc:
     """`func`, which `schedule_deferred` will schedule: as `tuned` is, or else by default."""
     _originals[key := uuid.uuid4().hex] = func

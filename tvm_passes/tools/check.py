@@ -19,6 +19,7 @@ from tvm_passes.execution.errors import cause
 from tvm_passes.execution.toolchain import ToolMissing
 from tvm_passes.options import Options
 from tvm_passes.pipeline.table import BY_SWITCH, Kind
+from tvm_passes.schedules.blocks import reduces
 from tvm_passes.schedules.unscheduled import as_written
 from tvm_passes.tools import accuracy, compare, coverage, definitions, float64
 from tvm_passes.tools.frameworks import Framework
@@ -193,7 +194,11 @@ class Checker:
     @functools.cached_property
     def _reference(self) -> float64.Reference | None:
         func = self._mod[self._name]
-        original = as_written(func) if isinstance(func, tirx.PrimFunc) else None
+        if not isinstance(func, tirx.PrimFunc):
+            return None
+        # On llvm a function has no schedule to put off, but its sums may be widened.
+        is_plain = self._device.name == "llvm" and reduces(func)
+        original = as_written(func) or (func if is_plain else None)
         return None if original is None else float64.Reference(original)
 
     def _calls(self, op: str) -> bool:
