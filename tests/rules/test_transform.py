@@ -83,7 +83,9 @@ def test_the_manual_lists_every_rule():
         if path.stem != "divmod":
             module = importlib.import_module(f"tvm_passes.rules.{path.stem}")
             rules |= {r.name for r in vars(module).values() if isinstance(r, Rule)}
-    listed = re.findall(r"^\| `([a-z0-9_]+)` \|", (ROOT / "docs/passes.md").read_text(), re.MULTILINE)
+    listed = re.findall(
+        r"^\| `([a-z0-9_]+)` \|", (ROOT / "docs/passes.md").read_text(), re.MULTILINE
+    )
     assert set(listed) == rules | {"shared_reciprocal"}  # which is made for each loop
 
 
