@@ -11,12 +11,18 @@ import tvm_ffi
 from benchmarks.catalogue import ROWS
 from benchmarks.catalogue.rows import Accuracy, Edges, in_torch
 from tests.fuzz.scalars import FLOATS, numpy_type
+from tvm_passes.execution.devices import STOCK, Device
 from tvm_passes.tools.compare import is_float
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 USUAL, LONG = {"n": 5, "k": 37}, {"n": 2, "k": 70_001}
 # These need several devices, or have a legalisation that only raises.
 LEFT_OUT = ("relax.ccl.", "relax.dist.", "relax.nn.attention_var_len")
+# One of each kind of fault, for `make test`.
+SAMPLE = (
+    *("multiply_constant", "relu", "softplus", "mean", "argmax", "sort", "cumsum", "matmul"),
+    *("instance_norm", "attention_causal_cached", "take", "scatter_nd_add", "full"),
+)
 
 
 def test_every_operator_with_a_legalisation_has_a_row():
@@ -139,3 +145,15 @@ def test_values(device, row, dtype, constant):
     if device.name != "llvm" and not row.on_cuda:
         pytest.skip("TVM has no kernel for a GPU")
     assert list(faults(device, row, dtype, constant)) == []
+
+
+@pytest.mark.parametrize("name", SAMPLE)
+def test_a_sample_of_them_on_llvm(llvm, name):
+    assert list(faults(llvm, ROWS[name], "float16", "")) == []
+
+
+def test_stock_fails_these_checks(llvm, monkeypatch):
+    build = Device.build
+    monkeypatch.setattr(Device, "build", lambda device, mod: build(device, mod, STOCK))
+    for name, run in ("relu", "edges"), ("softmax", "long"), ("argmax", "edges"):
+        assert any(found.startswith(run) for found in faults(llvm, ROWS[name], "float16", ""))
