@@ -1,7 +1,8 @@
-"""Converts to and from 8-bit floats on llvm.
+"""Makes 8-bit floats round, and have `ml_dtypes`' values.
 
-TVM's conversions only move the exponent and the fraction, so they get zeros, subnormals, NaN and
-overflow wrong. Loads and stores of the arguments go through ours, which give `ml_dtypes`' values.
+No target has arithmetic on them, so each operation is done in float32 and rounded. CUDA from sm_89
+has conversions. Elsewhere TVM keeps intermediates in float16, with no rounding, and its conversions
+get zeros, subnormals, NaN and overflow wrong. There every conversion goes through ours.
 """
 
 import math
@@ -17,56 +18,156 @@ from tvm_passes import ir
 from tvm_passes.analysis.constants import element, retyped, spread
 from tvm_passes.analysis.facts import Facts
 from tvm_passes.analysis.nature import buffer_parameters
+from tvm_passes.analysis.targets import computes_in
 from tvm_passes.intrinsics.portable import let
 from tvm_passes.ir import Expr, Stmt
+from tvm_passes.ir.marks import FLOAT8
+from tvm_passes.rewriting.walk import Mutator
 
 _TYPES = tuple(
     f"float8_{name}"
     for name in ("e4m3fn", "e5m2", "e4m3", "e3m4", "e4m3fnuz", "e5m2fnuz", "e4m3b11fnuz")
 )
 _DECODE, _ENCODE = "tvm_passes.from_float8", "tvm_passes.to_float8"  # (value, index into _TYPES)
+_MOVES = (ir.IF_THEN_ELSE, "tirx.reinterpret", "tirx.address_of", "tirx.call_pure_extern")
+
+
+def _is_float8(e: Expr) -> bool:
+    return element(e) in _TYPES
+
+
+def compute_in_float32(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Leaves no operation on float8 but casts and moves. Marks a function that has the type."""
+
+    def stop_at_float8(cast: Expr) -> Any:
+        return tvm_ffi.VisitInterrupt(True) if _is_float8(cast) or _is_float8(cast.value) else None
+
+    is_passed = any(str(buffer.dtype) in _TYPES for buffer in buffer_parameters(func))
+    if not is_passed and tvm_ffi.structural_walk(func.body, (prim.Cast, stop_at_float8)) is None:
+        return func
+    return ir.map_nodes(func, (*ir.BINARY, Call), _in_float32).with_attr(FLOAT8, True)
+
+
+def _in_float32(e: Expr) -> Expr:
+    old = ir.children(e)
+    is_move = ir.uses_state(e) or ir.op_name(e) in _MOVES
+    if is_move or not any(map(_is_float8, old)):
+        return e
+    new = [prim.Cast(retyped(x, "float32"), x) if _is_float8(x) else x for x in old]
+    if not _is_float8(e):
+        return ir.with_children(e, new)
+    if type(e) is Call:
+        return prim.Cast(e.ty, Call(e.op, new, e.attrs, ret_ty=retyped(e, "float32")))
+    return prim.Cast(e.ty, ir.with_children(e, new))
 
 
 def convert_float8(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
-    """Rewrites accesses to flat float8 arguments. TVM widens the buffers that a function owns."""
-    buffers: set[Var] = {b for b in buffer_parameters(func) if str(b.dtype) in _TYPES}
-    if facts.target_kind != "llvm" or not buffers:
+    """For a flat function. Each float8 value becomes a cast of a number that the type holds.
+
+    TVM's widening of such a cast, and of the buffers that a function owns, then changes nothing.
+    """
+    if FLOAT8 not in func.attrs or (facts.target_kind == "cuda" and computes_in("float8", facts)):
         return func
-    for s in ir.substatements(func.body):
-        is_view = type(s) is tirx.DeclBuffer and ir.viewed_by(s) in buffers
-        if is_view and str(s.buffer.dtype) in _TYPES:
-            buffers.add(s.buffer)
+    return _Converter(func).function(func, facts)
 
-    def is_ours(e: Expr) -> bool:
-        return type(e) is TensorLoad and e.source in buffers
 
-    def converted(name: str, x: Expr, dtype: str, result: str) -> Expr:
-        return ir.call(name, [x, ir.const(_TYPES.index(dtype), "int32")], retyped(x, result))
+class _Converter(Mutator):
+    """Keeps each rounded value of a store in a variable of its own.
 
-    def load(e: Expr, mutator: Any) -> Expr:
-        e = mutator.default_mutate(e)
-        if not is_ours(e):
-            return e
-        return prim.Cast(e.ty, converted(_DECODE, _bits(e, "uint8"), element(e), "float32"))
+    Our conversions use their operand several times, and TVM's llvm back end inlines even a Let. So
+    the time to build conversions inside one another would grow exponentially.
+    """
 
-    def store(s: Stmt, mutator: Any) -> Stmt:
-        if s.buffer not in buffers:
-            return mutator.default_mutate(s)
-        value, indices = ir.unkept(s.value), [mutator.mutate(i) for i in s.indices]
-        if is_ours(value):
-            return ir.store(s.buffer, mutator.default_mutate(value), indices)
-        exact = mutator.mutate(value.value if type(value) is prim.Cast else value)
+    def __init__(self, func: tirx.PrimFunc) -> None:
+        # TVM leaves the arguments in 8 bits, and any buffer that has a view.
+        views = [s for s in ir.substatements(func.body) if type(s) is tirx.DeclBuffer]
+        kept = [*buffer_parameters(func), *(x for s in views for x in (s.buffer, ir.viewed_by(s)))]
+        self._buffers = {x for x in kept if x is not None and str(x.dtype) in _TYPES}
+        self._variables: list[Var] = []
+        # What must run before the current expression. None where there is no place for it.
+        self._before: list[Stmt] | None = None
+
+    def _is_stored(self, e: Expr) -> bool:
+        return type(e) is TensorLoad and e.source in self._buffers
+
+    def stmt(self, s: Stmt, facts: Facts) -> Stmt:
+        self.context = object()  # no value is carried over from another statement
+        if type(s) is not tirx.BufferStore:
+            s = self.inside_stmt(s, facts)
+            is_vector = type(s) is tirx.For and s.kind == tirx.ForKind.VECTORIZED
+            if is_vector and ir.holds(s.body, (tirx.AllocBuffer,)):  # its lanes would share them
+                return tirx.For(s.loop_var, s.min, s.extent, tirx.ForKind.SERIAL, s.body)
+            return s
+        self._variables, self._before = [], []
+        if s.buffer in self._buffers:
+            indices = [self.expr(index, facts) for index in s.indices]
+            s = ir.store(s.buffer, _bits(self._code(s.value, facts), element(s.value)), indices)
+        else:
+            s = self.inside_stmt(s, facts)
+        before, self._before = self._before, None
+        return ir.seq([*map(tirx.AllocBuffer, self._variables), *before, s])
+
+    def _code(self, value: Expr, facts: Facts) -> Expr:
+        """The 8 bits of a float8 value."""
+        if self._is_stored(value := ir.unkept(value)):
+            return _bits(self.inside_expr(value, facts), "uint8")
+        exact = self.expr(value.value if type(value) is prim.Cast else value, facts)
         wide = ir.cast(retyped(exact, "float64"), exact)
-        code = converted(_ENCODE, wide, element(value), "uint8")
-        return ir.store(s.buffer, _bits(code, element(value)), indices)
+        return _converted(_ENCODE, wide, element(value), "uint8")
 
-    def call(e: Expr, mutator: Any) -> Expr:
-        if ir.op_name(e) in ("tirx.reinterpret", "tirx.address_of") and is_ours(e.args[0]):
-            return ir.with_children(e, [mutator.default_mutate(e.args[0])])
-        return mutator.default_mutate(e)
+    def _named(self, code: Expr) -> Expr:
+        if self._before is None:
+            return code
+        variable, zero = tirx.decl_buffer(1, code.ty.dtype, "code", scope="local"), [0]
+        self._variables.append(variable)
+        self._before.append(tirx.BufferStore(variable, code, zero))
+        return tirx.BufferLoad(variable, zero)
 
-    visits = [(TensorLoad, load), (tirx.BufferStore, store), (Call, call)]
-    return func.with_body(tvm_ffi.structural_mutate(func.body, visits))
+    def _apart(self, e: Expr, facts: Facts, before: list[Stmt] | None) -> Expr:
+        """Converts a part of an expression, whose statements go to `before`."""
+        outer = self._before, self.context
+        self._before, self.context = before, object()
+        e = self.expr(e, facts)
+        self._before, self.context = outer
+        return e
+
+    def _branch(self, e: Expr, facts: Facts, before: list[Stmt]) -> Expr:
+        """The loads of an arm must not run unless it is taken."""
+        test, steps = self.expr(e.args[0], facts), (list[Stmt](), list[Stmt]())
+        arms = [self._apart(e.args[k + 1], facts, steps[k]) for k in range(2)]
+        if any(steps):
+            before.append(tirx.IfThenElse(test, *map(ir.seq, steps)))
+        return ir.rebuilt(e, ir.children(e), [test, *arms])
+
+    def visit(self, e: Expr, facts: Facts) -> Expr:
+        kind, name = type(e), ir.op_name(e)
+        if self._is_stored(e):
+            return _decoded(self._code(e, facts), e)
+        if kind is prim.Cast and _is_float8(e):
+            return _decoded(self._named(self._code(e, facts)), e)
+        if kind is prim.FloatImm and _is_float8(e):
+            value = float(np.array(e.value).astype(getattr(ml_dtypes, element(e))))
+            return prim.Cast(e.ty, prim.FloatImm("float32", value))
+        if name in ("tirx.reinterpret", "tirx.address_of") and self._is_stored(e.args[0]):
+            return ir.with_children(e, [self.inside_expr(e.args[0], facts)])
+        if name == "tirx.reinterpret" and {element(e), element(e.args[0])} & {"uint8", "int8"}:
+            if _is_float8(e):
+                return _decoded(_bits(self.expr(e.args[0], facts), "uint8"), e)
+            if _is_float8(e.args[0]):
+                return _bits(self._code(e.args[0], facts), element(e))
+        if name == ir.IF_THEN_ELSE and self._before is not None:
+            return self._branch(e, facts, self._before)
+        if kind is prim.Let:
+            return prim.Let(e.var, self.expr(e.value, facts), self._apart(e.body, facts, None))
+        return self.inside_expr(e, facts)
+
+
+def _decoded(code: Expr, like: Expr) -> Expr:
+    return prim.Cast(like.ty, _converted(_DECODE, code, element(like), "float32"))
+
+
+def _converted(name: str, x: Expr, dtype: str, result: str) -> Expr:
+    return ir.call(name, [x, ir.const(_TYPES.index(dtype), "int32")], retyped(x, result))
 
 
 def _bits(e: Expr, dtype: str) -> Expr:

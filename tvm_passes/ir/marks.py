@@ -19,6 +19,7 @@ from tvm_passes.ir import Expr
 HIDDEN = "tvm_passes.data_hidden"  # its data is hidden; its host code inherits this mark
 GATHERS = "tvm_passes.gathers"  # it has data in an address
 UNLOADED = "tvm_passes.unloaded"  # it has hidden integer arithmetic that reads no memory
+FLOAT8 = "tvm_passes.float8"  # it has 8-bit floats
 ALIASED = "tvm_passes.aliased"  # its kernels must not take their pointers as `__restrict__`
 # The key of its form before DLight: see schedules/unscheduled.py.
 UNSCHEDULED = "tvm_passes.unscheduled"

@@ -15,7 +15,7 @@ from tvm_passes.compat.aliases import mark_aliases
 from tvm_passes.compat.barriers import add_barriers
 from tvm_passes.compat.casts import prepare_casts
 from tvm_passes.compat.empty_reductions import initialise_empty_reductions
-from tvm_passes.compat.float8 import convert_float8
+from tvm_passes.compat.float8 import compute_in_float32, convert_float8
 from tvm_passes.compat.grids import in_parts
 from tvm_passes.compat.guards import disguise_guards
 from tvm_passes.compat.hoisting import complete_branches
@@ -52,7 +52,10 @@ def prepare() -> Pass:
 
 
 def cover() -> Pass:
-    return function_pass(_NAME, _SWITCH, lambda func, facts: hide_data(prepare_math(func), facts))
+    def transform(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
+        return hide_data(prepare_math(compute_in_float32(func)), facts)
+
+    return function_pass(_NAME, _SWITCH, transform)
 
 
 def allow_compaction() -> Pass:
