@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+from tvm import te, topi
 from tvm.relax import op
 
+import tvm_passes
 from tests.schedules.reducing import LENGTH, ROWS, model
-from tvm_passes.execution import toolchain
+from tvm_passes.execution import modules, toolchain
 from tvm_passes.execution.devices import STOCK
 
 slow = pytest.mark.slow
@@ -64,3 +66,23 @@ def test_a_sum_of_one_term_gets_its_bias_once(cuda):
     args = [np.ones(shape, "float32") for shape in shapes]
     assert (cuda.run(mod, *args).returned[0] == 2).all()
     assert (cuda.run(mod, *args, pipeline=STOCK).returned[0] == 3).all()
+
+
+# name: (the product's rows, what follows it in TOPI, and in NumPy)
+MOVES = {
+    "flatten": (40, lambda x: topi.reshape(x, (2000,)), np.ravel),
+    "reshape": (40, lambda x: topi.reshape(x, (50, 40)), lambda x: x.reshape(50, 40)),
+    "flip": (1, lambda x: topi.flip(x, 1), np.fliplr),
+    "split": (1, lambda x: topi.reshape(x, (1, 2, 25)), lambda x: x.reshape(1, 2, 25)),
+}
+
+
+@pytest.mark.parametrize("name", [pytest.param(x, marks=[slow] * (x != "flatten")) for x in MOVES])
+def test_a_product_whose_results_are_moved_in_the_same_function(cuda, name):
+    (rows, move, twin), rng = MOVES[name], np.random.default_rng(0)
+    a, b = te.placeholder((rows, 256), "int32"), te.placeholder((256, 50), "int32")
+    with tvm_passes.pass_context():
+        func = modules.scheduled(te.create_prim_func([a, b, move(topi.matmul(a, b))]), cuda.target)
+    x, w = (rng.integers(-9, 9, shape, "int32") for shape in [(rows, 256), (256, 50)])
+    expected = twin(x @ w)
+    assert np.array_equal(cuda.run(func, x, w, np.zeros(expected.shape, "int32")).args[2], expected)

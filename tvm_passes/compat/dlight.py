@@ -1,15 +1,18 @@
 """Mends DLight's scheduling. The replacement does as stock does outside `pass_context()`."""
 
 import functools
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import tvm_ffi
 from tvm import s_tir, tirx
-from tvm.ir import TensorLoad, prim
+from tvm.ir import TensorLoad, Var, prim
 
 from tvm_passes import ir
+from tvm_passes.analysis.facts import Facts
+from tvm_passes.analysis.terms import Terms
 from tvm_passes.ir import Stmt
 from tvm_passes.options import protects_data
 from tvm_passes.rewriting.walk import with_bodies
@@ -44,11 +47,42 @@ def _schedule(
         if not any(type(s) is tirx.BufferStore for s in ir.substatements(body)):
             return [s_tir.Schedule(func)]
     func = prepare(ir.with_body(func, _without_unit_sums(func.body)), target)
-    for rule in rules[:-1]:
+    for rule in _sound_for(func, rules[:-1]):
         with suppress(Exception):
             if (found := stock(func, target, [rule], **kwargs)) is not None:
                 return list(map(_without_unit_pipelines, found))
     return stock(func, target, rules[-1:], **kwargs)
+
+
+def _sound_for(func: tirx.PrimFunc, rules: list[Any]) -> list[Any]:
+    """Leaves out the rules that would write the wrong cells of `func`.
+
+    They pad or tile a reduction and inline what follows it, which fails if that moves its results.
+    The rule for softmax and norms is right if the output has a cell for each term that is reduced.
+    """
+    blocks = [s for s in ir.substatements(func.body) if type(s) is s_tir.SBlock]
+    if not _moves_results(blocks):
+        return rules
+    facts, first = Facts.at_entry(func), next(x for x in blocks if x.init is not None)
+    terms, cells = (
+        math.prod((facts.terms(axis.dom.extent) for axis in x.iter_vars), start=Terms.of(1))
+        for x in (first, blocks[-1])
+    )
+    return [rule for rule in rules if terms == cells and type(rule).__name__ == "GeneralReduction"]
+
+
+def _moves_results(blocks: list[Stmt]) -> bool:
+    """Whether a block after a reduction reshapes, shifts or reverses its results."""
+    results: set[Var] = set()
+    for block in blocks:
+        if block.init is None:
+            for read in (read for read in block.reads if read.source in results):
+                axes = [axis.min for axis in read.region if not ir.is_zero(axis.min)]
+                if not all(type(axis) is Var for axis in axes) or len(set(axes)) < len(axes):
+                    return True
+        if block.init is not None or any(read.source in results for read in block.reads):
+            results.update(write.source for write in block.writes)
+    return False
 
 
 def _without_unit_pipelines(sch: Any) -> Any:
