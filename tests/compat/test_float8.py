@@ -77,6 +77,18 @@ def test_each_operation_rounds(builder, lanes):
         toolchain.compile_cubin(program.source, target.attrs["arch"])
 
 
+@pytest.mark.parametrize("lanes", [1, pytest.param(4, marks=pytest.mark.slow)])
+def test_an_overflow_on_cuda_is_infinity_or_nan(cuda, lanes):
+    ties = np.float32([464, 61440])
+    x = np.concatenate([ties, *(np.nextafter(ties, np.float32(end)) for end in (0, np.inf))])
+    x = np.concatenate([x, -x, np.float32([np.inf, -np.inf, np.nan, 1e30])])
+
+    def through(x):
+        return [x.astype(dtype).astype("float32") for dtype in (E4M3, "float8_e5m2")]
+
+    toolchain.compile_cubin(check(cuda, [x], through, through, lanes).source)
+
+
 def test_a_long_chain_builds_and_its_branch_guards_its_loads(llvm):
     def chain(x):
         return functools.reduce(lambda total, _: total + x.astype(E4M3), range(12), x.astype(E4M3))

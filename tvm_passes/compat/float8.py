@@ -1,8 +1,8 @@
 """Makes 8-bit floats round, and have `ml_dtypes`' values.
 
 No target has arithmetic on them, so each operation is done in float32 and rounded. CUDA from sm_89
-has conversions. Elsewhere TVM keeps intermediates in float16, with no rounding, and its conversions
-get zeros, subnormals, NaN and overflow wrong. There every conversion goes through ours.
+has conversions, which saturate. Elsewhere TVM keeps intermediates in float16, with no rounding, and
+its conversions get zeros, subnormals, NaN and overflow wrong. There every conversion is ours.
 """
 
 import math
@@ -29,6 +29,8 @@ _TYPES = tuple(
     for name in ("e4m3fn", "e5m2", "e4m3", "e3m4", "e4m3fnuz", "e5m2fnuz", "e4m3b11fnuz")
 )
 _DECODE, _ENCODE = "tvm_passes.from_float8", "tvm_passes.to_float8"  # (value, index into _TYPES)
+# For CUDA's types, the test that a size rounds to more than the largest number.
+_OVERFLOWS = {"float8_e4m3fn": (prim.GT, 464.0), "float8_e5m2": (prim.GE, 61440.0)}
 _MOVES = (ir.IF_THEN_ELSE, "tirx.reinterpret", "tirx.address_of", "tirx.call_pure_extern")
 
 
@@ -62,20 +64,37 @@ def _in_float32(e: Expr) -> Expr:
 
 
 def convert_float8(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
-    """For a flat function. Each float8 value becomes a cast of a number that the type holds.
-
-    TVM's widening of such a cast, and of the buffers that a function owns, then changes nothing.
-    """
-    if FLOAT8 not in func.attrs or (facts.target_kind == "cuda" and computes_in("float8", facts)):
+    """For a flat function, after `compute_in_float32`."""
+    if FLOAT8 not in func.attrs:
         return func
+    if facts.target_kind == "cuda" and computes_in("float8", facts):
+        return ir.map_nodes(func, prim.Cast, _overflowing)
     return _Converter(func).function(func, facts)
 
 
-class _Converter(Mutator):
-    """Keeps each rounded value of a store in a variable of its own.
+def _overflowing(cast: Expr) -> Expr:
+    """CUDA's conversions stop at the largest number. The code after that is infinity or NaN."""
+    if (found := _OVERFLOWS.get(element(cast))) is None:
+        return cast
+    beyond, limit = found
+    wide = retyped(cast, "float64" if element(cast.value) == "float64" else "float32")
 
-    Our conversions use their operand several times, and TVM's llvm back end inlines even a Let. So
-    the time to build conversions inside one another would grow exponentially.
+    def converted(x: Expr) -> Expr:
+        overflows = beyond(tirx.abs(x), spread(prim.FloatImm(element(x), limit), wide))
+        code = prim.Cast(retyped(x, "int32"), _bits(prim.Cast(cast.ty, x), "uint8"))
+        next_code = prim.Add(code, prim.Cast(code.ty, overflows))
+        return _bits(prim.Cast(retyped(x, "uint8"), next_code), element(cast))
+
+    return let(ir.cast(wide, cast.value), converted)
+
+
+class _Converter(Mutator):
+    """Writes each float8 value as a cast of a number that the type holds.
+
+    TVM's widening of such a cast, and of the buffers that a function owns, then changes nothing.
+
+    Each rounded value gets a variable of its own. Our conversions use their operand several times,
+    and TVM's llvm back end inlines even a Let, so nested ones would take exponential time to build.
     """
 
     def __init__(self, func: tirx.PrimFunc) -> None:
