@@ -16,19 +16,26 @@ from benchmarks.catalogue.rows import Row, Sizes
 from benchmarks.command import run
 from tvm_passes import Options
 from tvm_passes.cli import common
-from tvm_passes.execution.devices import OURS, STOCK, Device, Sparse
+from tvm_passes.execution.devices import OURS, STOCK, Device, Program, Sparse
 from tvm_passes.execution.errors import cause
+from tvm_passes.execution.pool import Pool
 from tvm_passes.execution.profiler import Profiler
 from tvm_passes.options import check_names
 
 CELLS, LENGTH = 2**22, 4096  # of the largest input, and of a reduction
 MARGIN = 1.05
+SECONDS = 60  # for one estimate. The interpreter takes longer if one thread does all the work
+_pool = Pool(int)
 
 
 def sizes_of(row: Row) -> Sizes:
     one = {"n": 1, "k": LENGTH}
     cells = [math.prod(x.shape_at(one)) for x in row.arguments if "n" in x.shape]
     return one | {"n": CELLS // max(64, *cells, 0)}
+
+
+def _profiled(program: Program, args: list[Sparse]) -> float:
+    return Profiler(program)(*args).total.estimated_us if program.source else 0.0
 
 
 def estimate(
@@ -40,7 +47,7 @@ def estimate(
     args = [Sparse(x.shape_at(sizes), x.dtype or dtype) for x in row.arguments]
     try:
         program = Device("emulator").build(row.module(dtype, known), pipeline, options)
-        return Profiler(program)(*args).total.estimated_us if program.source else 0.0
+        return _pool.call(SECONDS, _profiled, program, args)
     except Exception as error:
         return cause(error)
 

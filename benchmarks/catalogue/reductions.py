@@ -66,10 +66,14 @@ def _sampled(weights: np.ndarray, draws: np.ndarray, rows: np.ndarray) -> np.nda
 
 
 _SIGNED = Input(("n", "k"), uniform(-0.5, 1))
+_FLAGS = integers(("n", 2), 0, 2, "bool")
 _BOUNDARIES = Input((9,), lambda *_: np.arange(-4, 5))
 _BYTES = integers(("n", 128), -128, 128, "int8"), integers((128, 128), -128, 128, "int8")
 
 ROWS |= {
+    "any": _along("max", np.max, _FLAGS, 1, EXACT, "n"),
+    "all": _along("min", np.min, _FLAGS, 1, EXACT, "n"),
+    "argmax_of_flags": _along("argmax", np.argmax, _FLAGS, 1, EXACT, "n"),
     "prod": _along("prod", np.prod, _NEAR_ONE, 1, OVERALL, "nk"),
     "cumsum": _along("cumsum", np.cumsum, _SIGNED, 1, OVERALL, "nk"),
     "cumsum_of_columns": _along("cumsum", np.cumsum, Input((300, "n")), 0, OVERALL, "n"),

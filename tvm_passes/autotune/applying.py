@@ -13,10 +13,9 @@ from tvm_passes.autotune.families import named_in
 from tvm_passes.autotune.manifest import TIME, Entry, Manifest
 from tvm_passes.execution.build import OURS
 from tvm_passes.execution.errors import cause
+from tvm_passes.ir.marks import OPAQUE
 from tvm_passes.rewriting.passes import prim_funcs, with_functions
 from tvm_passes.schedules import scratch, unscheduled
-
-_OPAQUE = 8  # Relax's OpPatternKind for a kernel that must not be fused
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,7 +87,7 @@ def _looked_up(
     mod, tuned, missing = _as_tuned(given, target, manifest, estimate), {}, {}
     unrecorded, unproven = [], []
     if tasks.has_graph(mod):  # the build fuses again, and would make kernels that have no record
-        kept_apart = {var: func.with_attr("op_pattern", _OPAQUE) for var, func in prim_funcs(mod)}
+        kept_apart = {var: func.with_attr("op_pattern", OPAQUE) for var, func in prim_funcs(mod)}
         mod = with_functions(mod, kept_apart)
     for name, func in tasks.kernels(mod).items():
         if tasks.why_not_tunable(func):

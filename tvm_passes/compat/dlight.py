@@ -50,6 +50,8 @@ def _schedule(
     for rule in _sound_for(func, rules[:-1]):
         with suppress(Exception):
             if (found := stock(func, target, [rule], **kwargs)) is not None:
+                for sch in found:  # this raises if TVM cannot share its reduction among threads
+                    s_tir.transform.LowerCrossThreadReduction()(sch.mod)
                 return list(map(_without_unit_pipelines, found))
     return stock(func, target, rules[-1:], **kwargs)
 

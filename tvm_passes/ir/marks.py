@@ -26,6 +26,8 @@ UNSCHEDULED = "tvm_passes.unscheduled"
 SCRATCH = "tvm_passes.scratch"  # Relax will allocate its global buffers: see schedules/scratch.py
 COMPACT = "tvm_passes.compact"  # its own arrays are no larger than they need to be
 
+OPAQUE = 8  # the value of Relax's attribute `op_pattern` for a kernel that must not be fused
+
 # An annotation of the block around a tuned schedule. Its value is the parameters with which
 # VectorizeKernels is to write the kernels inside, or "" if they are to stay as they are.
 TUNED = "tvm_passes.tuned"

@@ -214,6 +214,8 @@ class _Planner:
         rows = self._rows
         most = self._largest_team
         least = 1 if rows.across else min(WARP, SECTOR * (1 + (lanes > 1)) // (lanes * self._size))
+        if self.values.facts.less_equal(rows.length, SECTOR // self._size):
+            least = 1  # a warp's rows fill its sectors anyway, and no shuffle is needed
         # The size is written as 1 + 1 + 2 + 4 + ..., with each addend times a test. TVM simplifies
         # it again at each access to a register, and would take seconds over a chain of selects.
         size = ir.const(1, "int64")

@@ -6,7 +6,7 @@ a call, it is used as it is. `benchmarks/catalogue` has the value that each oper
 
 import tvm
 import tvm_ffi
-from tvm import relax
+from tvm import relax, te, topi
 from tvm.relax.expr_functor import PyExprMutator, mutator
 
 from tvm_passes import ir
@@ -39,26 +39,28 @@ def _unless_empty(definition: Definition) -> Definition:
         types = result_types(call)
         if not all(_is_known(ty) and any(map(ir.is_zero, ty.shape)) for ty in types):
             return definition(builder, call, stock)
-        empty = [relax.op.zeros(ty.shape, str(ty.dtype)) for ty in types]
-        return relax.Tuple(empty) if isinstance(call.ty, tvm.ir.TupleType) else empty[0]
+
+        # It keeps its operands, or it would be folded to a constant, which TVM cannot load back.
+        def empty(shapes: list[list[Expr]], *_: te.Tensor) -> list[te.Tensor]:
+            return [topi.full(s, str(ty.dtype), 0) for s, ty in zip(shapes, types, strict=True)]
+
+        operands = [x for x in call.args if isinstance(x.ty, relax.TensorType)]
+        return builder.call_te(empty, [ty.shape for ty in types], *operands)
 
     return checked
 
 
+# TVM's definitions of these fail only for an empty result.
+_OTHERWISE_RIGHT: dict[str, Definition] = dict.fromkeys(
+    ["nn.pad", *(f"nn.conv{rank}d_transpose" for rank in (1, 2, 3))],
+    lambda builder, call, stock: stock(builder, call),
+)
+_FAMILIES = elementwise, reductions, ordering, norms, attention, losses, indexing, scatters, images
+
 DEFINITIONS: dict[str, Definition] = {
     f"relax.{name}": _unless_empty(definition)
-    for family in (
-        elementwise,
-        reductions,
-        ordering,
-        norms,
-        attention,
-        losses,
-        indexing,
-        scatters,
-        images,
-    )
-    for name, definition in family.DEFINITIONS.items()
+    for table in (*(family.DEFINITIONS for family in _FAMILIES), _OTHERWISE_RIGHT)
+    for name, definition in table.items()
 }
 
 # Relax gives these their kernels in passes of their own, before it legalises the rest.

@@ -121,6 +121,5 @@ DEFINITIONS: dict[str, Definition] = {
     "index_tensor": _index_tensor,
     "dynamic_strided_slice": _dynamic_strided_slice,
     "slice_scatter": _slice_scatter,
-    "nn.pad": lambda builder, call, stock: stock(builder, call),  # only for an empty result
     "nn.pixel_shuffle": _pixel_shuffle,
 }

@@ -122,8 +122,8 @@ def _place_of_extremum(builder: Builder, call: Expr, stock: Legaliser) -> Expr:
             key = functools.partial(_key, nan_first=call.op.name == "relax.argmin")
             return compute(te.compute(x.shape, lambda *at: key(widened(x(*at))), "key"), *args)
 
-        def of_integers(*args: Expr) -> te.Tensor:
-            places = compute(*args)
+        def of_integers(x: te.Tensor, *args: Expr) -> te.Tensor:
+            places = compute(topi.cast(x, "uint8") if type_of(x) == "bool" else x, *args)
             return te.compute(places.shape, lambda *at: te.max(places(*at), 0), "first")
 
         return of_floats if type_of(call.args[0]) in FORMATS else of_integers

@@ -28,6 +28,9 @@ from tvm_passes.schedules.blocks import product_of
 
 def _from_infinity(builder: Builder, call: Expr, stock: Legaliser) -> Expr:
     """TVM starts an extremum from the last finite number, and pads a pooling window with it."""
+    if type_of(call) == "bool":  # for which TVM has no starting value
+        in_bytes = with_arguments(call, relax.op.astype(call.args[0], "uint8"))
+        return relax.op.astype(in_bytes, "bool")
     if type_of(call) not in FORMATS:
         return stock(builder, call)
 

@@ -24,6 +24,7 @@ from tvm_passes.graph.operators.adapting import (
 )
 from tvm_passes.graph.operators.indexing import from_the_end
 from tvm_passes.ir import Expr, Stmt
+from tvm_passes.ir.marks import OPAQUE
 from tvm_passes.schedules import pointwise, threads
 from tvm_passes.schedules.blocks import digits, product_of
 
@@ -85,7 +86,8 @@ def _scatter(
 
 
 def _kernel(builder: Builder, call: Expr, compute: Compute, *tensors: Expr) -> Expr:
-    name, attrs = call.op.name.rpartition(".")[2], {"tirx.is_scheduled": True}
+    name = call.op.name.rpartition(".")[2]
+    attrs = {"tirx.is_scheduled": True, "op_pattern": OPAQUE}
     return builder.call_te(compute, *tensors, primfunc_name_hint=name, primfunc_attrs=attrs)
 
 
