@@ -23,11 +23,11 @@ def _literal(value: float) -> str:
 def _parts(value: float | Fraction, count: int) -> list[str]:
     """Positive float32 literals that add up to `value`, each with the next 24 bits."""
     parts, rest = [], Fraction(value)
-    for _ in range(count):
+    for _ in range(count - 1):
         step = Fraction(2) ** (math.frexp(rest)[1] - 24)
         parts.append(_literal(float(rest // step * step)))
         rest %= step
-    return parts
+    return [*parts, _literal(float(rest))]
 
 
 # Exponentials
