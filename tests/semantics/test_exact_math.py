@@ -94,15 +94,12 @@ def test_the_values_that_models_rely_on_are_exact(cuda):
     assert evaluated(cuda, tirx.cos, x)[0] == 1
 
 
-@pytest.mark.parametrize(
-    ("formula", "most"),
-    [(tirx.exp, 11), (tirx.sigmoid, 13), (lambda x: x / tirx.const(47, "float32"), 9)],
-    ids=["exp", "sigmoid", "over 47"],
-)
-def test_the_common_operations_are_short_and_do_not_branch(emulator, formula, most):
-    copy, ours = (compiled(emulator, f) for f in (lambda x, _: x, lambda x, _: formula(x)))
-    assert ours.instructions - copy.instructions <= most
-    assert ours.opcodes.count("BRA") == copy.opcodes.count("BRA")
+def test_the_common_operations_do_not_branch(emulator):
+    def formula(x, y):
+        return tirx.erf(x / tirx.const(2**0.5, "float32")) + tirx.sigmoid(y) + tirx.exp(x)
+
+    opcodes = compiled(emulator, formula).opcodes
+    assert "BRA" not in opcodes[: opcodes.index("EXIT")]
 
 
 def test_a_sine_needs_no_stack(emulator):

@@ -66,6 +66,7 @@ def in_float64(function: str, operands: str) -> str:
 
 for _name, _function in [
     ("fmod", "fmod"),
+    ("hypot", "hypot"),  # fast math gives CUDA's float32 one an approximate square root
     ("floor_mod", "@floor_mod_float64"),
     ("floor_divide", "@floor_divide_float64"),
 ]:

@@ -133,11 +133,10 @@ def _from_libdevice(name: str, operands: str, body: str) -> None:
     Fast math replaces `logf`, but not the function under its name in libdevice.
     """
     flushing, parameters = f"flushing_{name}", ", ".join(f"float {x}" for x in operands)
-    wide = ", ".join(f"(double)__fmul_rn({x}, 1.0f)" for x in operands)
+    flushed = ", ".join(f"__fmul_rn({x}, 1.0f)" for x in operands)
     device = f"return __nv_{name}f({', '.join(operands)});"
-    define(
-        "float", flushing, parameters, either(device, f"return __fmul_rn({name}({wide}), 1.0f);")
-    )
+    model = f"return __fmul_rn(__builtin_{name}f({flushed}), 1.0f);"
+    define("float", flushing, parameters, either(device, model))
     declaration = f'extern "C" __device__ float __nv_{name}f({parameters});\n'
     HELPERS[flushing] = declaration + HELPERS[flushing]
     define("float", ieee(name), parameters, body.replace("@flushing", f"@{flushing}"))
@@ -163,7 +162,7 @@ for _name, _base in [("log", math.e), ("log2", 2), ("log10", 10)]:
 
 # Where an operand or the result may be subnormal, float64 computes these.
 define("bool", "is_subnormal", "float x", "return (@bits32(x) & 0x7fffffffu) - 1 < 0x7fffffu;")
-for _name in ("pow", "atan2", "hypot"):
+for _name in ("pow", "atan2"):
     out_of_line("float", f"rare_{_name}", "float x, float y", f"return {in_float64(_name, 'xy')};")
     _body = f"""
     float r = @flushing(x, y);

@@ -44,7 +44,7 @@ def _exact(e: Expr) -> Expr:
         return _compared(kind.__name__.lower(), *operands) if element(e.a) == "float32" else e
     if element(e) not in ("float32", *HALVES):
         return e
-    name = _ARITHMETIC.get(kind) or (ir.op_name(e) or "").rpartition(".")[2]
+    name = _ARITHMETIC.get(kind) or (ir.op_name(e) or "").partition(".")[2]
     if name not in IEEE or (element(e) in HALVES and name in _NATIVE_FOR_HALVES):
         return e
     operands = [ir.cast(retyped(x, "float32"), x) for x in operands]
