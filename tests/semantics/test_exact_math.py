@@ -71,8 +71,10 @@ def test_angles_next_to_a_quarter_turn_at_every_scale(cuda, name):
     quarters = np.concatenate([np.arange(5000), np.geomspace(5000, 1e38, 5000).round()])
     closest = 16367173 * 2.0**72  # of all floats, to a multiple of pi / 2
     x = np.float32([*quarters * np.pi / 2, *quarters * -np.pi / 2, closest, 2**20, 2**20 + 1])
-    wanted = getattr(np, name)(x.astype("float64")).astype("float32")
-    np.testing.assert_array_max_ulp(evaluated(cuda, getattr(tirx, name), x), wanted, 2)
+    x = np.append(x, np.float32(504847.6875))  # the rest is just over 2^-5, and its sine just under
+    wanted = getattr(np, name)(x.astype("float64"))
+    error = np.abs(evaluated(cuda, getattr(tirx, name), x) - wanted)
+    assert (error < 2 * np.spacing(np.abs(wanted).astype("float32"))).all()
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

@@ -21,13 +21,13 @@ def _literal(value: float) -> str:
 
 
 def _parts(value: float | Fraction, count: int) -> list[str]:
-    """Positive float32 literals that add up to `value`, each with the next 24 bits."""
-    parts, rest = [], Fraction(value)
-    for _ in range(count - 1):
-        step = Fraction(2) ** (math.frexp(rest)[1] - 24)
-        parts.append(_literal(float(rest // step * step)))
-        rest %= step
-    return [*parts, _literal(float(rest))]
+    """Float32 literals that add up to `value`. The first two are positive."""
+    rest = Fraction(value)
+    step = Fraction(2) ** (math.frexp(rest)[1] - 24)
+    parts = [rest // step * step]
+    while len(parts) < count:
+        parts.append(Fraction(float(np.float32(float(rest - sum(parts))))))
+    return [_literal(float(part)) for part in parts]
 
 
 # Exponentials
@@ -112,13 +112,14 @@ out_of_line(
     return @sine(fmaf(x, 0.0f, rest), k + ahead);
     """,
 )
-# The short way is taken in any case, so that a sine and a cosine of one angle share it.
+# The short way is taken in any case, so that a sine and a cosine of one angle share it. The last
+# part of pi / 2 is negative: with `minus_k`, each product is -0 for k = 0, which keeps sin(-0).
 for _name, _ahead in [("sin", 0), ("cos", 1)]:
     _body = f"""
     float biased = fmaf(x, {_literal(2 / math.pi)}, {_literal(_ROUNDER)});
-    float k = biased - {_literal(_ROUNDER)};
+    float k = biased - {_literal(_ROUNDER)}, minus_k = {_literal(_ROUNDER)} - biased;
     float rest = @fma(k, -{_HALF_PI[1]}, @fma(k, -{_HALF_PI[0]}, x));
-    float r = @sine(@fma(k, -{_HALF_PI[2]}, rest), @bits32(biased) + {_ahead});
+    float r = @sine(@fma(minus_k, {_HALF_PI[2]}, rest), @bits32(biased) + {_ahead});
     if (__builtin_expect(fabsf(x) > 0x1p20f, 0)) r = @large_sine(x, {_ahead});
     return r;
     """
