@@ -55,7 +55,7 @@ def estimate(
 def measure(row: Row, dtype: str, is_constant: bool) -> dict[str, float | str]:
     stock, ours = (estimate(row, dtype, is_constant, pipeline) for pipeline in (STOCK, OURS))
     times = {"stock": stock, "ours": ours}
-    if isinstance(stock, float) and isinstance(ours, float) and ours > MARGIN * stock:
+    if isinstance(stock, float) and isinstance(ours, float) and ours > MARGIN * stock > 0:
         times["fast math"] = estimate(row, dtype, is_constant, OURS, Options(exact_math=False))
     return times
 

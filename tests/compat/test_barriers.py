@@ -61,6 +61,14 @@ def as_a_tree(cells, t, x):
         cells[t] += cells[t + 1]
 
 
+@T.macro
+def in_pairs_that_shift(cells, t, x):
+    for step in range(x.shape[0]):
+        if 2 * t + step % 2 < 63:
+            cells[2 * t + step % 2] = cells[2 * t + step % 2 + 1]
+        T.tvm_storage_sync("shared")
+
+
 AT = np.arange(64)
 # name: (the update, the cells after it)
 RACING = {
@@ -83,7 +91,13 @@ def test_stock_still_races(emulator):
 
 
 @pytest.mark.parametrize(
-    ("update", "added"), [(as_a_tree, [0, 0]), (in_a_warp, [1, 0]), (across_warps, [0, 1])]
+    ("update", "added"),
+    [
+        (as_a_tree, [0, 0]),
+        (in_pairs_that_shift, [0, 0]),
+        (in_a_warp, [1, 0]),
+        (across_warps, [0, 1]),
+    ],
 )
 def test_no_more_threads_wait_than_must(emulator, update, added):
     ours, stock = emulator.build(updating(update)), emulator.build(updating(update), STOCK)

@@ -11,8 +11,11 @@ import tvm_ffi
 from benchmarks.catalogue import ROWS
 from benchmarks.catalogue.rows import Accuracy, Edges, in_torch
 from tests.fuzz.scalars import FLOATS, numpy_type
+from tvm_passes.execution.build import snapshots
 from tvm_passes.execution.devices import STOCK, Device
+from tvm_passes.rewriting.passes import target_of
 from tvm_passes.tools.compare import is_float
+from tvm_passes.versions.launches import host_statements
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 USUAL, LONG = {"n": 5, "k": 37}, {"n": 2, "k": 70_001}
@@ -113,13 +116,26 @@ def fault(got, want, accuracy, terms):
     return f"{got[at]} at {at}, not {want[at]} ({(~right).sum()} of {right.size} differ)"
 
 
+def on_the_host(seen):
+    """The functions whose host code writes a tensor. The emulator lets it, and a GPU does not."""
+    for name, func in seen.unsplit.items():
+        stores = (s for s in host_statements(func.body) if type(s) is tvm.tirx.BufferStore)
+        if target_of(func).kind.name == "cuda" and any(
+            s.buffer.scope() == "global" for s in stores
+        ):
+            yield name
+
+
 def faults(device, row, dtype, constant):
     """What goes wrong in a row's runs. The build knows the sizes that `constant` names."""
     programs = {}
     for run, sizes, args in runs(row, dtype):
         known = {name: sizes[name] for name in sizes if name in constant and row.has_size(name)}
         if (key := str(known)) not in programs:
-            programs[key] = device.build(row.module(dtype, known))
+            with snapshots() as seen:
+                programs[key] = device.build(row.module(dtype, known))
+            if device.name != "llvm":
+                yield from (f"{run}: {name} runs on the host" for name in on_the_host(seen))
         results = programs[key](*args).returned
         wanted = row.twin(*(x.astype(float) if is_float(x) else x for x in args))
         wanted = wanted if isinstance(wanted, list | tuple) else [wanted]

@@ -72,6 +72,9 @@ class Threads:
         It is 1 if no thread reads a cell that another writes, WARP if only lanes of one warp do,
         and otherwise BLOCK. To find out, both addresses are worked out for each thread.
         """
+        gap = (facts.terms(read) - facts.terms(written)).constant
+        if gap is not None and math.gcd(gap, step := self._step(written, facts)) != step:
+            return 1  # as for 2 * t + k and 2 * t + k + 1, whatever k is
         try:
             reads, writes = (self._cells(facts.terms(x), facts) for x in (read, written))
         except _Unknown:
@@ -83,6 +86,19 @@ class Threads:
         if not pairs:
             return 1
         return WARP if all(a // WARP == b // WARP for a, b in pairs) else BLOCK
+
+    def _step(self, address: Expr, facts: Facts) -> int:
+        """A number that divides the distance between any two threads' addresses."""
+        indices = {facts.terms(ir.thread_var(s)).atom for s in self.scopes}
+
+        def varies(atom: Atom) -> bool:
+            if atom.args:
+                return any(varies(inner) for arg in atom.args for inner in arg.atoms())
+            is_counter = atom.kind == "var" and atom.dtype and not (atom.data or atom.choices)
+            return not is_counter or atom in indices
+
+        terms = facts.terms(address).items.items()
+        return math.gcd(*(c for monomial, c in terms if any(map(varies, monomial))))
 
     def _cells(self, address: Terms, facts: Facts) -> list[tuple[int, int]]:
         """Each thread that may come here, with each cell that it addresses."""

@@ -53,7 +53,24 @@ def _schedule(
                 for sch in found:  # this raises if TVM cannot share its reduction among threads
                     s_tir.transform.LowerCrossThreadReduction()(sch.mod)
                 return list(map(_without_unit_pipelines, found))
-    return stock(func, target, rules[-1:], **kwargs)
+    found = stock(func, target, rules[-1:], **kwargs)
+    gives_up = found is None and rules and type(rules[-1]).__name__ == "Fallback"
+    return _in_one_thread(func) if gives_up and target.kind.name == "cuda" else found
+
+
+def _in_one_thread(func: tirx.PrimFunc) -> list[Any] | None:
+    """Loops that no rule can schedule would stay host code, and use the device's pointers there."""
+    statements = list(ir.substatements(func.body))
+    if type(func.body) is not s_tir.SBlockRealize or func.attrs.get("tirx.is_host_func"):
+        return None
+    calls_out = any(map(ir.uses_state, ir.expressions_under(func.body)))
+    if calls_out or any(map(ir.thread_tag, statements)):
+        return None
+    if not any(type(s) is tirx.BufferStore for s in statements):
+        return None
+    root, one = func.body.block, ir.const(1, "int32")
+    launch = ir.thread_scope(Var("thread", "int32"), "threadIdx.x", one, root.body)
+    return [s_tir.Schedule(func.with_body(with_bodies(func.body, [with_bodies(root, [launch])])))]
 
 
 def _sound_for(func: tirx.PrimFunc, rules: list[Any]) -> list[Any]:

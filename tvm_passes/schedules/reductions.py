@@ -33,6 +33,8 @@ from tvm_passes.schedules.combiners import Reduction, Update
 from tvm_passes.schedules.elements import Store, register
 from tvm_passes.versions.host import Host
 
+FEW_ROWS = 8
+
 
 @dataclasses.dataclass(frozen=True)
 class Rows:
@@ -41,7 +43,7 @@ class Rows:
     count: Expr
     length: Expr
     across: bool
-    """Whether neighbours in memory are in neighbouring rows, as in a sum over an outer axis."""
+    """Whether neighbouring threads take neighbouring rows, as in a sum over an outer axis."""
     reductions: list[Reduction]
     for_each_row: list[Store]
     for_each_cell: list[Store]
@@ -134,6 +136,8 @@ def read(func: tirx.PrimFunc, facts: Facts) -> Rows:
     inside = reader.in_cell
     offset = inside.terms(reader.offset(buffer, indices, inside))
     across = offset != inside.terms(reader.row * reader.length + reader.column)
+    # Neighbouring threads would take neighbouring rows, and with so few most would have none.
+    across = across and not inside.less_equal(reader.count, FEW_ROWS)
     outputs = [reader.output(buffer) for buffer in reader.outputs]
     need(outputs)
     return Rows(

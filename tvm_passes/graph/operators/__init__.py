@@ -19,6 +19,7 @@ from tvm_passes.graph.operators import (
     norms,
     ordering,
     reductions,
+    scans,
     scatters,
 )
 from tvm_passes.graph.operators.adapting import Builder, Definition, Legaliser, result_types
@@ -55,7 +56,10 @@ _OTHERWISE_RIGHT: dict[str, Definition] = dict.fromkeys(
     ["nn.pad", *(f"nn.conv{rank}d_transpose" for rank in (1, 2, 3))],
     lambda builder, call, stock: stock(builder, call),
 )
-_FAMILIES = elementwise, reductions, ordering, norms, attention, losses, indexing, scatters, images
+_FAMILIES = (
+    *(elementwise, reductions, scans, ordering, norms, attention),
+    *(losses, indexing, scatters, images),
+)
 
 DEFINITIONS: dict[str, Definition] = {
     f"relax.{name}": _unless_empty(definition)

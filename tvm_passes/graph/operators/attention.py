@@ -6,7 +6,8 @@ heads as the queries, and keeps 16-bit scores and sums.
 
 import math
 
-from tvm import te, tirx
+import tvm_ffi
+from tvm import relax, te, tirx
 from tvm.ir import prim
 from tvm.relax import op
 
@@ -16,7 +17,6 @@ from tvm_passes.graph.operators.adapting import (
     Definition,
     Legaliser,
     broadcast_cell,
-    converted,
     type_of,
 )
 from tvm_passes.ir import Expr
@@ -41,33 +41,55 @@ def _attention(builder: Builder, call: Expr, stock: Legaliser) -> Expr:
     attrs, (q, k, v, *bias) = call.attrs, call.args
     if attrs.window_size is not None or attrs.causal_mask not in _MASKS:
         return stock(builder, call)  # which raises
-    _, _, heads, width = q.ty.shape
+    _, length, heads, width = q.ty.shape
+    # The queries that share a head of keys and values are the rows of one product.
+    groups = k.ty.shape[2] if tvm_ffi.structural_equal(k.ty.shape[2], v.ty.shape[2]) else heads
     wide = "float64" if type_of(q) == "float64" else "float32"
 
-    def scores(products: te.Tensor, width: Expr, *bias: te.Tensor) -> te.Tensor:
-        queries, keys = products.shape[2:]
-        ahead = (
-            tirx.max(keys - queries, queries - keys) if attrs.causal_mask == "BottomRight" else 0
-        )
+    def queries(q: te.Tensor, groups: Expr) -> te.Tensor:
+        batch, length, heads, width = q.shape
+
+        def element(b: Expr, group: Expr, row: Expr, k: Expr) -> Expr:
+            return q(b, row % length, group * (heads // groups) + row // length, k)
+
+        return te.compute((batch, groups, heads // groups * length, width), element, "queries")
+
+    def scores(products: te.Tensor, sizes: list[Expr], *bias: te.Tensor) -> te.Tensor:
+        (length, heads, width), (_, groups, _, keys) = sizes, products.shape
+        is_shifted = attrs.causal_mask == "BottomRight"
+        ahead = tirx.max(keys - length, length - keys) if is_shifted else 0
         scale = tirx.rsqrt(width.astype(wide)) if attrs.scale is None else attrs.scale.astype(wide)
 
-        def score(*at: Expr) -> Expr:
-            value = products(*at) * scale
-            value = value + broadcast_cell(bias[0], at).astype(wide) if bias else value
+        def score(b: Expr, group: Expr, row: Expr, key: Expr) -> Expr:
+            head, query = group * (heads // groups) + row // length, row % length
+            value = products(b, group, row, key) * scale
+            if bias:
+                value = value + broadcast_cell(bias[0], (b, head, query, key)).astype(wide)
             if attrs.causal_mask is None:
                 return value
-            return prim.Select(at[3] <= at[2] + ahead, value, prim.FloatImm(wide, -math.inf))
+            return prim.Select(key <= query + ahead, value, prim.FloatImm(wide, -math.inf))
 
         return te.compute(products.shape, score, "scores")
 
+    def attended(sums: te.Tensor, shape: list[Expr]) -> te.Tensor:
+        length, members = shape[1], shape[2] // sums.shape[1]
+
+        def element(b: Expr, query: Expr, head: Expr, k: Expr) -> Expr:
+            return sums(b, head // members, head % members * length + query, k).astype(
+                type_of(call)
+            )
+
+        return te.compute(shape, element, "attended")
+
     def by_head(x: Expr, dtype: str) -> Expr:
-        return builder.emit_te(_by_head, x, heads, dtype, primfunc_name_hint="by_head")
+        return builder.emit_te(_by_head, x, groups, dtype, primfunc_name_hint="by_head")
 
     keys = op.permute_dims(by_head(k, type_of(q)), [0, 1, 3, 2])
-    products = builder.emit(op.matmul(op.permute_dims(q, [0, 2, 1, 3]), keys, out_dtype=wide))
-    weights = op.nn.softmax(builder.emit_te(scores, products, width, *bias))
-    result = builder.emit(op.matmul(weights, by_head(v, wide)))
-    return op.permute_dims(converted(result, type_of(call)), [0, 2, 1, 3])
+    products = builder.emit(op.matmul(builder.emit_te(queries, q, groups), keys, out_dtype=wide))
+    sizes = relax.ShapeExpr([length, heads, width])
+    weights = op.nn.softmax(builder.emit_te(scores, products, sizes, *bias))
+    sums = builder.emit(op.matmul(weights, by_head(v, wide)))
+    return builder.call_te(attended, sums, call.ty.shape)
 
 
 DEFINITIONS: dict[str, Definition] = {"nn.attention": _attention, "nn.attention_bias": _attention}

@@ -61,6 +61,7 @@ DEFINITIONS: dict[str, Definition] = {
     "image.grid_sample": in_float32,
     "vision.multibox_transform_loc": in_float32,
     "vision.roi_align": in_float32,
+    "vision.get_valid_counts": between_casts,
     "vision.non_max_suppression": between_casts,
     "vision.all_class_non_max_suppression": between_casts,
 }

@@ -27,30 +27,28 @@ from tvm_passes.graph.operators.adapting import (
 from tvm_passes.ir import Expr
 
 
-def _key_type(dtype: str) -> str:
-    return "int64" if dtype == "float64" else "int32"
-
-
 def _key(x: Expr, nan_first: bool = False, zeros_tie: bool = True) -> Expr:
     """The key of a float32 or float64. Without its sign, a float is in the order of its bits."""
-    bits = tirx.reinterpret(_key_type(ir.dtype_of(x)), x)
-    largest = ir.range_of(ir.dtype_of(bits))[1]
-    size = bits & ir.const_like(largest, bits)
-    signed = prim.Select(bits < 0, -size if zeros_tie else -1 - size, size)
-    return prim.Select(
-        tirx.isnan(x), ir.const_like(-largest if nan_first else largest, bits), signed
-    )
+    bits = tirx.reinterpret(ir.dtype_of(x).replace("float", "int"), x)
+    largest = _largest(bits)
+    signed = prim.Select(bits < 0, -(bits & largest) if zeros_tie else bits ^ largest, bits)
+    return prim.Select(tirx.isnan(x), -largest if nan_first else largest, signed)
 
 
 def _number(key: Expr) -> Expr:
     """The float with this key, where the zeros do not tie. The largest key is a NaN's bits."""
-    bits = prim.Select(key < 0, key ^ ir.const_like(ir.range_of(ir.dtype_of(key))[1], key), key)
+    bits = prim.Select(key < 0, key ^ _largest(key), key)
     return tirx.reinterpret(ir.dtype_of(key).replace("int", "float"), bits)
+
+
+def _largest(like: Expr) -> Expr:
+    return ir.const_like(ir.range_of(ir.dtype_of(like))[1], like)
 
 
 def _keys(builder: Builder, x: Expr, zeros_tie: bool = True) -> Expr:
     formula = functools.partial(_key, zeros_tie=zeros_tie)
-    return by_element(builder, "sort_key", formula, [x], x.ty.shape, _key_type(type_of(x)))
+    dtype = "int64" if type_of(x) == "float64" else "int32"
+    return by_element(builder, "sort_key", formula, [x], x.ty.shape, dtype)
 
 
 def _of_floats(definition: Definition) -> Definition:
@@ -61,8 +59,25 @@ def _of_floats(definition: Definition) -> Definition:
     return chosen
 
 
-def _by_keys(builder: Builder, call: Expr, _stock: Legaliser) -> Expr:
-    return with_arguments(call, *(_keys(builder, x) for x in call.args))
+def _argsort(builder: Builder, call: Expr, _stock: Legaliser) -> Expr:
+    return with_arguments(call, _keys(builder, call.args[0]))
+
+
+def _bucketize(builder: Builder, call: Expr, _stock: Legaliser) -> Expr:
+    """A search is short, so its comparisons know NaN, and no keys are written."""
+
+    def compared(e: Expr) -> Expr:
+        if not ir.is_float(ir.dtype_of(e.a)):
+            return e
+        boundary_is_nan, value_is_nan = (tirx.isnan(widened(x)) for x in (e.a, e.b))
+        is_strict = type(e) is prim.LT
+        return prim.Or(
+            e, prim.And(value_is_nan, prim.Not(boundary_is_nan)) if is_strict else value_is_nan
+        )
+
+    search = topi.gpu.searchsorted if is_for_gpu() else topi.searchsorted
+    builder = Adapted(builder, edit=lambda func: ir.map_nodes(func, (prim.LT, prim.LE), compared))
+    return builder.call_te(search, *list(call.args)[::-1], call.attrs.right, type_of(call))
 
 
 def _sort(builder: Builder, call: Expr, _stock: Legaliser) -> Expr:
@@ -134,8 +149,8 @@ def _place_of_extremum(builder: Builder, call: Expr, stock: Legaliser) -> Expr:
 DEFINITIONS: dict[str, Definition] = {
     "argmax": _place_of_extremum,
     "argmin": _place_of_extremum,
-    "argsort": _of_floats(_by_keys),
-    "bucketize": _of_floats(_by_keys),
+    "argsort": _of_floats(_argsort),
+    "bucketize": _of_floats(_bucketize),
     "sort": _of_floats(_sort),
     "topk": _of_floats(_topk),
     "median": _median,

@@ -1,13 +1,13 @@
-"""Means, extrema, softmax, pooling and scans."""
+"""Means, extrema, softmax and pooling."""
 
 import math
 
 import tvm_ffi
-from tvm import relax, tirx, topi
+from tvm import relax, te, tirx
 from tvm.ir import prim
 
 from tvm_passes import ir
-from tvm_passes.analysis.constants import FORMATS, HALVES
+from tvm_passes.analysis.constants import FORMATS
 from tvm_passes.graph.operators.adapting import (
     Adapted,
     Builder,
@@ -15,14 +15,12 @@ from tvm_passes.graph.operators.adapting import (
     Definition,
     Legaliser,
     between_casts,
-    converted,
+    computing_in_float32,
     in_float32,
-    is_for_gpu,
     type_of,
     with_arguments,
 )
 from tvm_passes.ir import Expr
-from tvm_passes.schedules import threads
 from tvm_passes.schedules.blocks import product_of
 
 
@@ -66,36 +64,41 @@ def _average(builder: Builder, call: Expr, stock: Legaliser) -> Expr:
     return in_float32(builder, call, stock)
 
 
-def _scan(builder: Builder, call: Expr, stock: Legaliser) -> Expr:
-    """A 16-bit running total is float32. TVM's CPU kernel writes to an axis that is empty."""
-    name, attrs = call.op.name.removeprefix("relax."), call.attrs
-    dtype = "float32" if type_of(call) in HALVES else type_of(call)
+def _adaptive_average(builder: Builder, call: Expr, stock: Legaliser) -> Expr:
+    """Where windows differ in size, TVM's kernel has loops that no GPU schedule takes.
 
-    def if_not_empty(func: tirx.PrimFunc) -> tirx.PrimFunc:
-        has_cells = product_of(func.params[-1].shape) > 0
+    It would run on the host, with the device's pointers. Here every window has the largest size.
+    """
+    (x,), layout = call.args, str(call.attrs.layout)
+    sizes = zip(layout, x.ty.shape, call.ty.shape, strict=False)
+    axes = [axis for axis, (letter, _, _) in enumerate(sizes) if letter in "DHW"]
+    is_even = all(ir.is_zero(x.ty.shape[axis] % call.ty.shape[axis]) for axis in axes)
+    if is_even or call.attrs.out_layout != layout or not ir.is_float(type_of(call)):
+        return in_float32(builder, call, stock)
 
-        def guarded(loop: ir.Stmt) -> ir.Stmt:
-            return threads.when(has_cells, loop) if loop.kind == tirx.ForKind.PARALLEL else loop
+    def pool(x: te.Tensor, shape: list[Expr]) -> te.Tensor:
+        def window(axis: int, at: tuple[Expr, ...]) -> tuple[Expr, Expr]:
+            """Its first cell, and its size."""
+            first = at[axis] * x.shape[axis] // shape[axis]
+            return first, tirx.ceildiv((at[axis] + 1) * x.shape[axis], shape[axis]) - first
 
-        return ir.map_nodes(func, tirx.For, guarded)
+        def total(*at: Expr) -> Expr:
+            steps = {a: te.reduce_axis((0, (x.shape[a] - 1) // shape[a] + 2), "k") for a in axes}
+            cell = [window(a, at)[0] + steps[a] if a in steps else i for a, i in enumerate(at)]
+            is_inside = tirx.all(*(step < window(a, at)[1] for a, step in steps.items()))
+            term = tirx.if_then_else(is_inside, x(*cell), tirx.const(0, x.dtype))
+            return te.sum(term, list(steps.values()))
 
-    arguments = call.args[0], attrs.axis, dtype, bool(attrs.exclusive)
-    if not is_for_gpu():
-        running = Adapted(builder, edit=if_not_empty).call_te(getattr(topi, name), *arguments)
-    elif dtype != type_of(call):
-        running = getattr(relax.op, name)(*arguments)
-    else:
-        return stock(builder, call)
-    return converted(builder.normalize(running), type_of(call))
+        def mean(*at: Expr) -> Expr:
+            return sums(*at) / product_of(window(axis, at)[1] for axis in axes).astype(x.dtype)
 
+        sums = te.compute(shape, total, "sum")
+        return te.compute(shape, mean, "mean")
 
-def _sample(builder: Builder, call: Expr, stock: Legaliser) -> Expr:
-    """TVM sums the probabilities in their own type, and needs the draws to have that type too."""
-    *floats, rows = call.args
-    dtype = "float64" if "float64" in map(type_of, floats) else "float32"
-    if set(map(type_of, floats)) == {dtype}:
-        return stock(builder, call)
-    return with_arguments(call, *(converted(x, dtype) for x in floats), rows)
+    name = call.op.name.rpartition(".")[2]
+    return computing_in_float32(builder, call).call_te(
+        pool, x, call.ty.shape, primfunc_name_hint=name
+    )
 
 
 _POOLS = [f"pool{rank}d" for rank in (1, 2, 3)]
@@ -106,10 +109,8 @@ DEFINITIONS: dict[str, Definition] = {
     **dict.fromkeys(["max", "min", *(f"nn.max_{pool}" for pool in _POOLS)], _from_infinity),
     **dict.fromkeys(["mean", "variance", "std", "nn.cross_entropy_with_logits"], _average),
     **dict.fromkeys([f"nn.avg_{pool}" for pool in _POOLS], in_float32),
-    **dict.fromkeys([f"nn.adaptive_avg_{pool}" for pool in _POOLS], in_float32),
+    **dict.fromkeys([f"nn.adaptive_avg_{pool}" for pool in _POOLS], _adaptive_average),
     **dict.fromkeys(["nn.softmax", "nn.log_softmax"], in_float32),
     "grad.avg_pool2d_backward": in_float32,
     "grad.max_pool2d_backward": between_casts,
-    **dict.fromkeys(["cumsum", "cumprod"], _scan),
-    "multinomial_from_uniform": _sample,
 }

@@ -1,0 +1,102 @@
+"""Running sums and products, and sampling by them. A 16-bit running total is kept in float32."""
+
+import functools
+
+from tvm import relax, te, tirx, topi
+from tvm.ir import prim
+
+from tvm_passes import ir
+from tvm_passes.analysis.constants import HALVES
+from tvm_passes.graph.operators.adapting import (
+    Adapted,
+    Builder,
+    Definition,
+    Legaliser,
+    converted,
+    is_for_gpu,
+    type_of,
+    with_arguments,
+)
+from tvm_passes.ir import Expr, Stmt
+from tvm_passes.schedules import threads
+from tvm_passes.schedules.blocks import product_of
+
+_CHUNK = 8  # cells
+_PRODUCT = te.comm_reducer(lambda a, b: a * b, lambda dtype: tirx.const(1, dtype), "product")
+
+
+def _on_a_cpu(builder: Builder, call: Expr, name: str) -> Expr:
+    """TVM's kernel writes a first cell even if the axis is empty."""
+
+    def if_not_empty(func: tirx.PrimFunc) -> tirx.PrimFunc:
+        has_cells = product_of(func.params[-1].shape) > 0
+
+        def guarded(loop: Stmt) -> Stmt:
+            return threads.when(has_cells, loop) if loop.kind == tirx.ForKind.PARALLEL else loop
+
+        return ir.map_nodes(func, tirx.For, guarded)
+
+    dtype = "float32" if type_of(call) in HALVES else type_of(call)
+    arguments = call.args[0], call.attrs.axis, dtype, bool(call.attrs.exclusive)
+    running = Adapted(builder, edit=if_not_empty).call_te(getattr(topi, name), *arguments)
+    return converted(builder.normalize(running), type_of(call))
+
+
+def _in_chunks(builder: Builder, call: Expr, name: str) -> Expr:
+    """Scans only the totals of short chunks, so that no float32 copy of the tensor is written.
+
+    A result is then the running total before its chunk, combined with the first cells of its own.
+    """
+    (x,), axis = call.args, call.attrs.axis
+    x, axis = (builder.emit(relax.op.flatten(x)), 0) if axis is None else (x, axis % x.ty.ndim)
+    combine, neutral = (prim.Add, 0) if name == "cumsum" else (prim.Mul, 1)
+
+    reduce, nothing = te.sum if name == "cumsum" else _PRODUCT, prim.FloatImm("float32", neutral)
+
+    def cell(tensor: te.Tensor, at: tuple[Expr, ...], index: Expr, is_wanted: Expr) -> Expr:
+        value = tensor(*at[:axis], index, *at[axis + 1 :]).astype("float32")
+        return tirx.if_then_else(is_wanted, value, nothing)
+
+    def chunk_totals(x: te.Tensor) -> te.Tensor:
+        def total(*at: Expr) -> Expr:
+            k = te.reduce_axis((0, ir.const(_CHUNK, "int64")), "k")
+            index = at[axis] * _CHUNK + k
+            return reduce(cell(x, at, index, index < x.shape[axis]), k)
+
+        shape = [*x.shape[:axis], tirx.ceildiv(x.shape[axis], _CHUNK), *x.shape[axis + 1 :]]
+        return te.compute(shape, total, "total")
+
+    def scan(x: te.Tensor, running: te.Tensor) -> te.Tensor:
+        def result(*at: Expr) -> Expr:
+            chunk, count = at[axis] // _CHUNK, at[axis] % _CHUNK + int(not call.attrs.exclusive)
+            own = (cell(x, at, chunk * _CHUNK + k, count > k) for k in range(_CHUNK))
+            before = cell(running, at, chunk - 1, chunk > 0)
+            return functools.reduce(combine, own, before).astype(type_of(call))
+
+        return te.compute(x.shape, result, name)
+
+    running = builder.emit(getattr(relax.op, name)(builder.emit_te(chunk_totals, x), axis))
+    return builder.call_te(scan, x, running, primfunc_name_hint=f"{name}_of_chunks")
+
+
+def _scan(builder: Builder, call: Expr, stock: Legaliser) -> Expr:
+    name = call.op.name.removeprefix("relax.")
+    if not is_for_gpu():
+        return _on_a_cpu(builder, call, name)
+    return _in_chunks(builder, call, name) if type_of(call) in HALVES else stock(builder, call)
+
+
+def _sample(builder: Builder, call: Expr, stock: Legaliser) -> Expr:
+    """TVM sums the probabilities in their own type, and needs the draws to have that type too."""
+    *floats, rows = call.args
+    dtype = "float64" if "float64" in map(type_of, floats) else "float32"
+    if set(map(type_of, floats)) == {dtype}:
+        return stock(builder, call)
+    return with_arguments(call, *(converted(x, dtype) for x in floats), rows)
+
+
+DEFINITIONS: dict[str, Definition] = {
+    "cumsum": _scan,
+    "cumprod": _scan,
+    "multinomial_from_uniform": _sample,
+}
