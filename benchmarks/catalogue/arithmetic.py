@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from tvm import relax
+from tvm import relax, tirx
 from tvm.relax import op
 
 from benchmarks.catalogue.rows import Accuracy, Edges, Input, Row, integers, normal
@@ -19,6 +19,10 @@ Function = Callable[..., Any]
 
 def _floats(function: Function, twin: Function, count: int, accuracy: Accuracy = EXACT) -> Row:
     return Row(function, twin, [_FLOATS] * count, accuracy, Edges.PAIRS)
+
+
+def _like(value: float, x: relax.Var) -> tirx.Expr:
+    return tirx.const(value, str(x.ty.dtype))
 
 
 def _sigmoid(x: np.ndarray) -> np.ndarray:
@@ -107,6 +111,17 @@ ROWS |= {
     "clip_above": _floats(lambda x: op.clip(x, -math.inf, 6), lambda x: np.minimum(x, 6), 1),
     "clip_integers": Row(
         lambda x: op.clip(x, 0, math.inf), lambda x: x.clip(0), [integers(_SHAPE, -9, 9, "int32")]
+    ),
+    "clip_far": _floats(lambda x: op.clip(x, -1e9, 1e9), lambda x: np.clip(x, -1e9, 1e9), 1),
+    "clip_by_a_size": Row(
+        lambda x: op.clip(x, 0, x.ty.shape[0] * 40),
+        lambda x: x.astype(int).clip(0, len(x) * 40),
+        [integers(_SHAPE, -128, 128, "int8")],
+    ),
+    "with_numbers": _floats(
+        lambda x: relax.Tuple([op.floor_mod(x, _like(2, x)), op.multiply(_like(0, x), x)]),
+        lambda x: [x % 2, 0 * x],
+        1,
     ),
     "clip_crossed": _floats(lambda x: op.clip(x, 2, 1), lambda x: np.clip(x, 2, 1), 1),
     "astype_half": _floats(lambda x: op.astype(x, "float16"), lambda x: x, 1),

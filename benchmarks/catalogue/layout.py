@@ -190,6 +190,7 @@ ROWS: dict[str, Row] = {
         lambda x, part: op.slice_scatter(x, part, 3, 15, 4, 1), _with_slice, _MATRIX, ("n", 3)
     ),
     "take": _take("fast", -40, 40, lambda x, i: x[i]),
+    "take_one": _moves(lambda x: op.take(x, relax.prim_value(-1), 1), lambda x: x[:, -1]),
     "take_clip": _take("clip", -99, 99, lambda x, i: x.take(i, 0, mode="clip")),
     "take_wrap": _take("wrap", -99, 99, lambda x, i: x.take(i, 0, mode="wrap")),
     "take_nan": _take("nan", 0, 99, lambda x, i: np.where(i[..., None] < 40, x[i % 40], np.nan)),

@@ -101,6 +101,12 @@ ROWS: dict[str, Row] = {
     "rms_norm": Row(
         nn.rms_norm, _rms_norm(-1), [Input(("n", "k"), normal(0, 300)), ("k",)], OVERALL, empty="nk"
     ),
+    "rms_norm_of_a_middle_axis": Row(
+        lambda *args: nn.rms_norm(*args, [1]),
+        lambda x, gain: _rms_norm(1)(x, gain[:, None]),
+        [("n", 6, 16), (6,)],
+        OVERALL,
+    ),
     "rms_norm_of_all": Row(
         lambda *args: nn.rms_norm(*args, [0, 1]), _rms_norm((0, 1)), [(6, 16)] * 2, OVERALL
     ),

@@ -85,6 +85,10 @@ ROWS |= {
         lambda x: x.cumsum(1),
         [integers(("n", 300), 0, 2, "bool")],
     ),
+    "cumsum_of_a_short_axis": _along("cumsum", np.cumsum, Input((1, "n")), 0, OVERALL, "n"),
+    "mean_of_bytes": Row(
+        lambda x: op.mean(x, 1), lambda x: x.mean(1) // 1, [integers(("n", 300), 0, 256, "uint8")]
+    ),
     "cumprod": _along("cumprod", np.cumprod, Input(("n", 300), _NEAR_ONE.fill), 1, OVERALL, "n"),
     "sort": Row(op.sort, np.sort, [_SHORT_TIES]),
     "sort_descending": Row(
@@ -95,6 +99,11 @@ ROWS |= {
     "median": Row(lambda x: op.median(x, [1]), _median, [_SHORT_TIES]),
     "median_of_all": Row(
         op.median, lambda x: _median(x.reshape(1, -1))[0][0], [("n", 10)], empty=""
+    ),
+    "median_of_two_axes": Row(
+        lambda x: op.median(x, [0, 2]),
+        lambda x: _median(x.swapaxes(0, 1).reshape(x.shape[1], 12))[0],
+        [(3, "n", 4)],
     ),
     "bucketize": Row(op.bucketize, lambda x, b: b.searchsorted(x), [_SHORT_TIES, _BOUNDARIES]),
     "bucketize_right": Row(

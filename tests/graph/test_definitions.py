@@ -142,3 +142,21 @@ def test_an_extremum_from_infinity_can_be_spread_over_threads(cuda):
         model(lambda x: op.max(x, 1), x.shape), options=tvm_passes.Options(schedule_kernels=False)
     )
     assert program(x).returned[0].tolist() == [-inf, 63]
+
+
+def test_a_scatter_that_was_legalised_with_no_target_runs_on_the_gpu(cuda):
+    x, indices = np.zeros((3, 4), "float32"), np.array([[-1]])
+    mod = reducing.model(op.scatter_nd, *((a.shape, str(a.dtype)) for a in (x, indices, x[:1])))
+    with tvm_passes.pass_context():
+        mod = relax.get_pipeline("zero")(mod)
+    result = cuda.run(mod, x, indices, x[:1] + 1)
+    assert result.kernels and result.returned[0][:, 0].tolist() == [0, 0, 1]
+
+
+def test_results_of_another_type_than_the_operand(llvm):
+    def operators(x):
+        places = op.topk(x, 1, ret_type="indices", dtype="float32")
+        return relax.Tuple([places, op.image.resize2d(x, (1, 1), out_dtype="float64")])
+
+    places, resized = run(llvm, operators, array("float32", 1, 3).reshape(1, 1, 1, 2))
+    assert (places.item(), resized.item(), resized.dtype) == (1, 2, "float64")

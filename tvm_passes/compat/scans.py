@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tvm import tirx, topi
-from tvm.ir import Var
+from tvm.ir import Var, prim
 from tvm.target import Target
 
 from tvm_passes import ir
@@ -72,6 +72,8 @@ def _exclusive_scan(
 
     def sweep(is_upward: bool) -> Stmt:
         """At each level, a node spans `2 * half` cells, and its value is in the last of them."""
+        if type(length) is prim.IntImm and length.value == 1:
+            return ir.no_op()  # the tree has no level, and TVM would fold a division by 0
         level, levels = Var("level", "int64"), topi.ceil_log2(length)
         half = one << (level if is_upward else levels - 1 - level)
 

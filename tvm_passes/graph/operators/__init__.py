@@ -4,6 +4,8 @@ An operator means what NumPy's or PyTorch's of that name means. Where TVM's defi
 a call, it is used as it is. `benchmarks/catalogue` has the value that each operator must give.
 """
 
+from contextlib import nullcontext
+
 import tvm
 import tvm_ffi
 from tvm import relax, te, topi
@@ -89,7 +91,9 @@ class _Definer(PyExprMutator):
         name = ir.op_name(call)
         if name not in _DISPATCHED or not all(_is_known(x.ty) for x in call.args):
             return call
-        return DEFINITIONS[str(name)](self.builder_, call, lambda _, unchanged: unchanged)
+        device = call.args[0].ty.vdevice  # which decides the target here, as it does for TVM
+        with nullcontext() if device is None else device.target:
+            return DEFINITIONS[str(name)](self.builder_, call, lambda _, unchanged: unchanged)
 
 
 def _dispatches(func: relax.Function) -> bool:

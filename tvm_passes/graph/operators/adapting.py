@@ -40,7 +40,9 @@ def with_arguments(call: Expr, *arguments: Expr) -> Expr:
 
 
 def scalar_value(e: Expr) -> float | None:
-    """The value of a constant tensor with no axes."""
+    """The value of a number, or of a constant tensor with no axes."""
+    if type(e) in (prim.IntImm, prim.FloatImm):
+        return e.value
     is_scalar = isinstance(e, tvm.ir.GenericConst) and e.ty.ndim == 0
     return e.value.numpy().item() if is_scalar else None
 
@@ -123,7 +125,9 @@ def converted(x: Expr, dtype: str) -> Expr:
 
 
 def broadcast_cell(x: Any, at: Sequence[Expr]) -> Expr:
-    """The cell of a TE tensor or a buffer that broadcasting puts at `at`."""
+    """The cell of a TE tensor or a buffer that broadcasting puts at `at`. A scalar is itself."""
+    if tvm.ir.is_prim_expr(x):
+        return x
     pairs = zip(at[len(at) - len(x.shape) :], x.shape, strict=True)
     own = [n - 1 if type(n) is prim.IntImm and n.value == 1 else i for i, n in pairs]
     return x(*own) if isinstance(x, te.Tensor) else tirx.BufferLoad(x, own)

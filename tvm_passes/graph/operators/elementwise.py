@@ -81,19 +81,27 @@ def _leaky_relu(builder: Builder, call: Expr, stock: Legaliser) -> Expr:
 
 
 def _clip(builder: Builder, call: Expr, stock: Legaliser) -> Expr:
-    """TVM's gives the lower limit where the limits cross, and cannot cast inf to an integer."""
-    dtype = type_of(call)
+    """TVM's gives the lower limit where the limits cross, and needs each to fit the type."""
+    dtype, (x, low, high) = type_of(call), call.args
 
     def limit(e: Expr) -> Expr:
-        if type(e) not in (prim.IntImm, prim.FloatImm):
+        value, own = scalar_value(e), ir.dtype_of(e)
+        if dtype in FORMATS:
+            return e if value is None else prim.FloatImm(dtype, constants.rounded(value, dtype))
+        if ir.is_float(dtype) or (value is None and ir.is_float(own)):
             return e
-        lowest, highest = (-math.inf, math.inf) if ir.is_float(dtype) else ir.range_of(dtype)
-        return constants.build(min(max(e.value, lowest), highest), dtype, for_cuda=False)
+        lowest, highest = ir.range_of(dtype)
+        if value is not None:
+            return ir.const(int(min(max(value, lowest), highest)), dtype)
+        least, most = ir.range_of(own)
+        raised = prim.Max(e, ir.const(max(lowest, least), own))
+        return prim.Min(raised, ir.const(min(highest, most), own))
 
-    x, low, high = call.args
-    values = [getattr(e, "value", math.nan) for e in (low, high)]
-    if ir.is_float(dtype) and values[0] <= values[1]:
-        return stock(builder, call)
+    lower, upper = (math.nan if v is None else v for v in map(scalar_value, (low, high)))
+    if dtype in FORMATS and lower <= upper:
+        sizes = (abs(value) for value in (lower, upper) if math.isfinite(value))
+        if max(sizes, default=0) <= FORMATS[dtype].largest:
+            return stock(builder, call)
 
     def clip(x: te.Tensor, low: Expr, high: Expr) -> te.Tensor:
         low, high = ir.cast(dtype, low), ir.cast(dtype, high)
@@ -126,13 +134,17 @@ def _full(builder: Builder, call: Expr, stock: Legaliser) -> Expr:
 
 
 class _WithTensors:
-    """A builder that passes a call's own operands, where TVM would pass a constant as a scalar."""
+    """A builder that passes a call's constants as tensors, where TVM would pass scalars."""
 
     def __init__(self, builder: Builder, call: Expr) -> None:
         self._builder, self._call = builder, call
 
     def call_te(self, compute: Compute, *_scalars: Expr) -> Expr:
-        return self._builder.call_te(compute, *self._call.args)
+        def tensor(x: Expr) -> Expr:
+            is_number = type(x) in (prim.IntImm, prim.FloatImm)
+            return relax.const(x.value, type_of(x)) if is_number else x
+
+        return self._builder.call_te(compute, *map(tensor, self._call.args))
 
 
 def _arithmetic(builder: Builder, call: Expr, stock: Legaliser) -> Expr:

@@ -13,6 +13,7 @@ from tvm_passes.graph.operators.adapting import (
     Definition,
     Legaliser,
     between_casts,
+    converted,
     in_float32,
     type_of,
     with_arguments,
@@ -21,18 +22,28 @@ from tvm_passes.ir import Expr
 from tvm_passes.rewriting.widening import in_float64
 
 
-def _resize(builder: Builder, call: Expr, stock: Legaliser) -> Expr:
-    if type_of(call) != "float64":
-        return stock(builder, call)
+def _resized(builder: Builder, call: Expr, stock: Legaliser, x: Expr) -> Expr:
+    """The call's result for the image `x`, in that image's type."""
+    size = call.args[1]
+    if type_of(x) != "float64":
+        return stock(builder, with_arguments(call, x, size))
     builder = Adapted(builder, edit=in_float64)
     if call.attrs.method == "nearest_neighbor":
-        return stock(builder, call)
+        return stock(builder, with_arguments(call, x, size))
     # With symbolic sizes, TVM cannot fold their ratio to a float32 constant.
-    x, size = call.args
     unknown = [tirx.Var("size", "int64") for _ in x.ty.shape]
     stand_in = relax.Var("x", relax.TensorType(unknown, "float64"))
     kernel = stock(builder, with_arguments(call, stand_in, size))
-    return relax.call_tir(kernel.args[0], [x, *kernel.args[1].fields[1:]], call.ty)
+    result = relax.TensorType(call.ty.shape, "float64", call.ty.vdevice)
+    return relax.call_tir(kernel.args[0], [x, *kernel.args[1].fields[1:]], result)
+
+
+def _resize(builder: Builder, call: Expr, stock: Legaliser) -> Expr:
+    """TVM's also ignores `out_dtype`."""
+    x, types = call.args[0], {type_of(call), type_of(call.args[0])}
+    if len(types) > 1:
+        x = builder.normalize(converted(x, "float64" if "float64" in types else "float32"))
+    return converted(builder.normalize(_resized(builder, call, stock, x)), type_of(call))
 
 
 def _affine_grid(builder: Builder, call: Expr, stock: Legaliser) -> Expr:

@@ -3,7 +3,7 @@
 from typing import Any
 
 import tvm
-from tvm import relax, te, tirx
+from tvm import te, tirx
 from tvm.ir import prim
 
 from tvm_passes import ir
@@ -24,7 +24,7 @@ def _places(indices: te.Tensor, size_at: Compute) -> te.Tensor:
 def _may_be_negative(indices: Expr) -> bool:
     if isinstance(indices, tvm.ir.GenericConst):
         return bool((indices.value.numpy() < 0).any())
-    return isinstance(indices.ty, relax.TensorType)
+    return type(indices) is not prim.IntImm or indices.value < 0
 
 
 def _along_an_axis(builder: Builder, call: Expr, stock: Legaliser) -> Expr:
@@ -34,8 +34,13 @@ def _along_an_axis(builder: Builder, call: Expr, stock: Legaliser) -> Expr:
     def change(compute: Compute) -> Compute:
         def gather(x: te.Tensor, *args: Any, **kwargs: Any) -> te.Tensor:
             size = x.shape[int(call.attrs.axis or 0)]
-            args = tuple(_places(a, lambda *_: size) if type(a) is te.Tensor else a for a in args)
-            return compute(x, *args, **kwargs)
+
+            def wrapped(arg: Any) -> Any:
+                if isinstance(arg, te.Tensor):
+                    return _places(arg, lambda *_: size)
+                return from_the_end(arg, size) if tvm.ir.is_prim_expr(arg) else arg
+
+            return compute(x, *map(wrapped, args), **kwargs)
 
         return gather
 

@@ -42,6 +42,9 @@ def tensor(
 
 
 def kernel(builder: Builder, name: str, compute: Compute, *operands: Expr) -> Expr:
-    """The call of such a tensor's kernel, which is neither fused nor scheduled again."""
-    attrs = {"tirx.is_scheduled": True, "op_pattern": OPAQUE}
+    """The call of such a tensor's kernel, which is never fused.
+
+    If it was written with no target and is then built for a GPU, DLight must still put it there.
+    """
+    attrs = {"op_pattern": OPAQUE} | ({"tirx.is_scheduled": True} if is_for_gpu() else {})
     return builder.call_te(compute, *operands, primfunc_name_hint=name, primfunc_attrs=attrs)

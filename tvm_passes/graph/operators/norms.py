@@ -90,7 +90,8 @@ def _row_norm(builder: Builder, call: Expr, stock: Legaliser) -> Expr:
     """TVM's is right in the usual case. Its layer norm rounds to 16 bits before the gain."""
     attrs, axes = call.attrs, _axes(call)
     is_affine = getattr(attrs, "scale", True) and getattr(attrs, "center", True)
-    is_usual = len(axes) < call.ty.ndim and axes == sorted(axes) and type_of(call) != "float64"
+    are_last = axes == list(range(call.ty.ndim))[-len(axes) :]
+    is_usual = are_last and len(axes) < call.ty.ndim and type_of(call) != "float64"
     if not (is_affine and is_usual):
         return _over_axes(builder, call, axes)
     widens = call.op.name == "relax.nn.rms_norm"

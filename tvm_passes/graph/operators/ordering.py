@@ -6,6 +6,7 @@ they are given integer keys that are in the same order as the floats.
 
 import functools
 
+import tvm
 from tvm import relax, te, tirx, topi
 from tvm.ir import prim
 from tvm.relax import op
@@ -25,13 +26,15 @@ from tvm_passes.graph.operators.adapting import (
     with_arguments,
 )
 from tvm_passes.ir import Expr
+from tvm_passes.schedules.blocks import product_of
 
 
 def _key(x: Expr, nan_first: bool = False, zeros_tie: bool = True) -> Expr:
     """The key of a float32 or float64. Without its sign, a float is in the order of its bits."""
     bits = tirx.reinterpret(ir.dtype_of(x).replace("float", "int"), x)
     largest = _largest(bits)
-    signed = prim.Select(bits < 0, -(bits & largest) if zeros_tie else bits ^ largest, bits)
+    negative = (-largest - 1) - bits if zeros_tie else bits ^ largest  # minus its size, or 1 less
+    signed = prim.Select(bits < 0, negative, bits)
     return prim.Select(tirx.isnan(x), -largest if nan_first else largest, signed)
 
 
@@ -80,29 +83,34 @@ def _bucketize(builder: Builder, call: Expr, _stock: Legaliser) -> Expr:
     return builder.call_te(search, *list(call.args)[::-1], call.attrs.right, type_of(call))
 
 
+def _numbers(builder: Builder, keys: Expr, dtype: str) -> Expr:
+    return by_element(builder, "sorted_value", _number, [keys], keys.ty.shape, dtype)
+
+
 def _sort(builder: Builder, call: Expr, _stock: Legaliser) -> Expr:
-    keys = builder.emit(with_arguments(call, _keys(builder, call.args[0], zeros_tie=False)))
-    return by_element(builder, "sorted_value", _number, [keys], call.ty.shape, type_of(call))
-
-
-def _topk(builder: Builder, call: Expr, _stock: Legaliser) -> Expr:
-    (x,), attrs = call.args, call.attrs
-    dtype = "int64" if attrs.ret_type == "values" else attrs.dtype
-    places = op.topk(_keys(builder, x), attrs.k, attrs.axis, "indices", attrs.largest, dtype)
-    if attrs.ret_type == "indices":
-        return places
-    places = builder.emit(places)
-    values = op.gather_elements(x, places, attrs.axis % x.ty.ndim)
-    return values if attrs.ret_type == "values" else relax.Tuple([values, places])
+    """For `sort` and `topk`, whose values are read back from their keys."""
+    (x,) = call.args
+    found = builder.emit(with_arguments(call, _keys(builder, x, zeros_tie=False)))
+    if isinstance(call.ty, tvm.ir.TupleType):
+        keys, places = (builder.emit(relax.TupleGetItem(found, k)) for k in (0, 1))
+        return relax.Tuple([_numbers(builder, keys, type_of(x)), places])
+    is_places = getattr(call.attrs, "ret_type", "values") == "indices"
+    return found if is_places else _numbers(builder, found, type_of(x))
 
 
 def _median(builder: Builder, call: Expr, stock: Legaliser) -> Expr:
     """PyTorch's: the lower of two middle values, or the first NaN. TVM's sorts only on a CPU."""
-    (x,), axes = call.args, list(call.attrs.axis or ())
-    if len(axes) > 1:
+    (x,), given = call.args, call.attrs.axis
+    axes = list(range(x.ty.ndim)) if given is None else [int(a) % x.ty.ndim for a in given]
+    gives_places = isinstance(call.ty, tvm.ir.TupleType)
+    if gives_places and len(axes) != 1:
         return stock(builder, call)
-    axis = int(axes[0]) % x.ty.ndim if axes else 0
-    x = x if axes else builder.emit(op.flatten(x))
+    if gives_places:
+        (axis,) = axes
+    else:  # the axes become one, which is the last
+        kept, sizes = [a for a in range(x.ty.ndim) if a not in axes], list(x.ty.shape)
+        shape = [*(sizes[a] for a in kept), product_of(sizes[a] for a in axes)]
+        x, axis = builder.emit(op.reshape(op.permute_dims(x, kept + axes), shape)), len(kept)
 
     def middle(x: te.Tensor, order: te.Tensor, largest: te.Tensor) -> te.Tensor:
         def place(*at: Expr) -> Expr:
@@ -120,7 +128,7 @@ def _median(builder: Builder, call: Expr, stock: Legaliser) -> Expr:
     order = builder.emit_te(argsort, keys, axis=axis, dtype="int64")
     places = builder.emit_te(middle, x, order, builder.emit(op.argmax(x, axis, keepdims=True)))
     values = op.gather_elements(x, places, axis)
-    if not axes:
+    if not gives_places:
         return op.reshape(values, call.ty.shape)
     pairs = zip((values, places), call.ty.fields, strict=True)
     return relax.Tuple([op.reshape(result, ty.shape) for result, ty in pairs])
@@ -152,6 +160,6 @@ DEFINITIONS: dict[str, Definition] = {
     "argsort": _of_floats(_argsort),
     "bucketize": _of_floats(_bucketize),
     "sort": _of_floats(_sort),
-    "topk": _of_floats(_topk),
+    "topk": _of_floats(_sort),
     "median": _median,
 }

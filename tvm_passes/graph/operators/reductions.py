@@ -61,6 +61,9 @@ def _average(builder: Builder, call: Expr, stock: Legaliser) -> Expr:
     """An average of nothing is NaN. TVM raises as it divides by a count that is the constant 0."""
     if ir.is_float(type_of(call)) and any(map(ir.is_zero, call.args[0].ty.shape)):
         return relax.op.full(call.ty.shape, relax.const(math.nan, type_of(call)))
+    if call.op.name == "relax.mean" and ir.is_integer(dtype := type_of(call)) and "64" not in dtype:
+        wide = with_arguments(call, relax.op.astype(call.args[0], "int64"))  # the sum would wrap
+        return relax.op.astype(wide, dtype)
     return in_float32(builder, call, stock)
 
 
