@@ -20,7 +20,7 @@ from tvm_passes.pipeline import context
 from tvm_passes.pipeline.context import insert_passes, pass_context
 from tvm_passes.pipeline.tracing import Trace, trace
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["Options", "Trace", "insert_passes", "pass_context", "trace", "transform"]
 
 context.register()

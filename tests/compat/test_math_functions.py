@@ -75,8 +75,8 @@ def sweep(device, dtype, functions, options=None, lanes=1):
     info, wrong = ml_dtypes.finfo(values.dtype), []
     relative = max(8 * float(info.eps), 1e-4 * is_fast)
     for (name, reference), result in zip(functions.items(), results, strict=True):
-        # On llvm, sigmoid is 1 / (1 + exp(-x)) in its own type, so it is 0 where that overflows.
-        overflows = name == "sigmoid" and device.name == "llvm"
+        # On llvm, sigmoid is 0 where exp(-x) overflows float32 or float64, as in PyTorch.
+        overflows = name == "sigmoid" and device.name == "llvm" and dtype != "float16"
         absolute = float(info.tiny if overflows else info.smallest_subnormal)
         absolute = max(absolute, 1e-6 * is_fast)
         with np.errstate(all="ignore"):

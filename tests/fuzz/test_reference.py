@@ -57,7 +57,8 @@ def test_what_the_target_decides_is_unspecified():
     x = 1 + 2.0**-12
     assert add(multiply(x, x, "float32"), -1.0, "float32") is scalars.UNSPECIFIED
     assert add(multiply(3.0, 5.0, "float32"), -1.0, "float32") == 14
-    assert larger(float("nan"), 1.0, "float32") is larger(0.0, -0.0, "float32") is None
+    assert larger(0.0, -0.0, "float32") is scalars.UNSPECIFIED
+    assert scalars.same(larger(float("nan"), 1.0, "float32"), float("nan"))
 
 
 def test_an_index_has_no_value_where_data_wraps():

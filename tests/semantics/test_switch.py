@@ -37,7 +37,7 @@ def test_disabling_the_pass_by_name_does_too(llvm):
 
 
 def test_plain_float_code_is_printed_as_stock_prints_it(emulator):
-    func = elementwise(emulator, [X, X], [X], lambda x, y: [tirx.max(x * y + x, y * 2.0) - 1.0])
+    func = elementwise(emulator, [X, X], [X], lambda x, y: [(x * y + x) / (y * 2.0) - 1.0])
     only_this = dataclasses.replace(ALL_OFF, protect_data=True)
     assert emulator.build(func, options=only_this).source == emulator.build(func, STOCK).source
 

@@ -28,7 +28,7 @@ _WIDENED = {
 }
 _WIDENED_ON = {
     "cuda": _WIDENED | {"pow", "nearbyint", "fma"},
-    "llvm": _WIDENED | {"erf", "atan", "tan", "tanh", "exp10"},
+    "llvm": _WIDENED | {"erf", "atan", "tan", "tanh", "exp10", "sigmoid"},
 }
 _FROM_LIBM = _WIDENED | {"erf", "atan"}
 _LLVM_HAS = ("tan", "tanh", "exp10")

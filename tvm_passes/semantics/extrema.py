@@ -8,7 +8,7 @@ from tvm import tirx
 from tvm.ir import prim
 
 from tvm_passes import intrinsics, ir
-from tvm_passes.analysis import constants
+from tvm_passes.analysis import constants, float_bounds
 from tvm_passes.analysis.facts import Facts
 from tvm_passes.ir import Expr
 
@@ -21,6 +21,8 @@ def keep_nans(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
     def replaced(e: Expr) -> Expr:
         if constants.element(e) not in constants.FORMATS:
             return e
+        if not any(float_bounds.of(x, facts).nan for x in (e.a, e.b)):
+            return e  # such as in a size, which must stay as its shape has it
         if facts.target_kind == "llvm":  # where a constant first operand needs no test for NaN
             for first, second in ((e.a, e.b), (e.b, e.a)):
                 if constants.is_number(first, facts):
