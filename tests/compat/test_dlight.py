@@ -8,7 +8,7 @@ from tvm.relax import op
 import tvm_passes
 from tests.schedules.reducing import LENGTH, ROWS, model
 from tvm_passes.execution import modules, toolchain
-from tvm_passes.execution.devices import STOCK
+from tvm_passes.execution.devices import STOCK, Device
 
 slow = pytest.mark.slow
 
@@ -86,3 +86,12 @@ def test_a_product_whose_results_are_moved_in_the_same_function(cuda, name):
     x, w = (rng.integers(-9, 9, shape, "int32") for shape in [(rows, 256), (256, 50)])
     expected = twin(x @ w)
     assert np.array_equal(cuda.run(func, x, w, np.zeros(expected.shape, "int32")).args[2], expected)
+
+
+def test_a_matrix_times_a_vector_fits_shared_memory(cuda):
+    matrix, vector = np.ones((32, 1024), "float32"), np.ones(1024, "float32")
+    mod = model(op.matmul, (matrix.shape, "float32"), (vector.shape, "float32"))
+    toolchain.compile_cubin((program := cuda.build(mod)).source)
+    assert (program(matrix, vector).returned[0] == 1024).all()
+    with pytest.raises(Exception, match="too much shared data"):
+        toolchain.compile_cubin(Device("emulator").build(mod, STOCK).source)

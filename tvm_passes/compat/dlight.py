@@ -50,12 +50,29 @@ def _schedule(
     for rule in _sound_for(func, rules[:-1]):
         with suppress(Exception):
             if (found := stock(func, target, [rule], **kwargs)) is not None:
+                if type(rule).__name__ == "GEMV" and _caches_the_matrix(found[0].mod["main"]):
+                    continue
                 for sch in found:  # this raises if TVM cannot share its reduction among threads
                     s_tir.transform.LowerCrossThreadReduction()(sch.mod)
                 return list(map(_without_unit_pipelines, found))
     found = stock(func, target, rules[-1:], **kwargs)
     gives_up = found is None and rules and type(rules[-1]).__name__ == "Fallback"
     return _in_one_thread(func) if gives_up and target.kind.name == "cuda" else found
+
+
+def _caches_the_matrix(scheduled: tirx.PrimFunc) -> bool:
+    """The rule for a matrix and a vector puts the first operand in shared memory, as the vector.
+
+    If that is the matrix, which is the largest operand, CUDA may refuse to compile the kernel.
+    """
+    facts = Facts.at_entry(scheduled)
+
+    def cells(buffer: Var) -> int:
+        return math.prod(facts.terms(size).constant or 0 for size in buffer.shape)
+
+    largest = max(cells(x) for x in scheduled.params if tirx.is_buffer_var(x))
+    shared = (x for x in scheduled.body.block.alloc_buffers if x.scope() == "shared")
+    return any(cells(x) == largest > 0 for x in shared)
 
 
 def _in_one_thread(func: tirx.PrimFunc) -> list[Any] | None:
