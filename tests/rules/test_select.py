@@ -221,8 +221,8 @@ def test_float_selects_keep_nan_and_signed_zero(device, dtype, lanes, protect):
         return found + clamps(u, const(-1), const(6), select, compare)
 
     fires = [] if dtype == "float64" else ["select_is_extremum", "select_is_clamp"]
-    if dtype == "bfloat16" and device.name == "llvm":  # a rounding step parts the nested selects
-        fires = fires[:1]
+    if dtype == "bfloat16" and device.name == "llvm":  # a rounding step hides each constant
+        fires = []
     results = p.run(
         device,
         lambda u, v: forms(u, v, lambda c: FloatImm(dtype, c), Select),

@@ -89,7 +89,8 @@ def _scan(builder: Builder, call: Expr, stock: Legaliser) -> Expr:
 def _sample(builder: Builder, call: Expr, stock: Legaliser) -> Expr:
     """TVM sums the probabilities in their own type, and needs the draws to have that type too."""
     *floats, rows = call.args
-    dtype = "float64" if "float64" in map(type_of, floats) else "float32"
+    is_wide = "float64" in map(type_of, floats) and not is_for_gpu()  # which has only float32
+    dtype = "float64" if is_wide else "float32"
     if set(map(type_of, floats)) == {dtype}:
         return stock(builder, call)
     return with_arguments(call, *(converted(x, dtype) for x in floats), rows)
