@@ -5,7 +5,7 @@ import pytest
 from tvm import tirx
 
 from benchmarks import scaling
-from tvm_passes import ir
+from tvm_passes import Options, ir
 from tvm_passes.execution import build, sass
 from tvm_passes.execution.devices import STOCK, Sparse
 
@@ -31,8 +31,10 @@ def test_a_resize_stays_short_and_right(cuda):
     mod = scaling.cubic_resize(1)
     ours, stock = cuda.build(mod), cuda.build(mod, STOCK)
     assert len(ours.source) < 4 * len(stock.source)
-    longest = [max(k.instructions for k in sass.kernels(p.source).values()) for p in (ours, stock)]
+    builds = cuda.build(mod, options=Options(exact_math=False)), stock, ours
+    longest = [max(k.instructions for k in sass.kernels(p.source).values()) for p in builds]
     assert longest[0] < 1.2 * longest[1]
+    assert longest[2] < longest[0] + 150  # two exact divisions, and the routine for rare operands
     x = np.random.default_rng(0).random((1, 1, 9, 12), "float32")
     results = [program(x, np.zeros((1, 1, 7, 9), "float32")).args[1] for program in (ours, stock)]
     np.testing.assert_allclose(*results, atol=1e-5)

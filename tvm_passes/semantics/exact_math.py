@@ -4,16 +4,17 @@ TVM compiles every kernel with that flag, also when it loads an exported library
 So the choice must be in the source: each operation becomes a helper with its own instructions.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
+import tvm_ffi
 from tvm import tirx
-from tvm.ir import Call, prim
+from tvm.ir import Call, Var, prim
 
 from tvm_passes import ir
 from tvm_passes.analysis.constants import HALVES, element, retyped, spread
 from tvm_passes.analysis.facts import Facts
 from tvm_passes.intrinsics import IEEE
-from tvm_passes.ir import Expr
+from tvm_passes.ir import Expr, Stmt, marks
 
 _ARITHMETIC = {
     prim.Add: "add", prim.Sub: "sub", prim.Mul: "mul", prim.Div: "div", prim.Mod: "fmod",
@@ -28,7 +29,28 @@ _NATIVE_FOR_HALVES = {
 
 def make_exact(func: tirx.PrimFunc, facts: Facts) -> tirx.PrimFunc:
     """Replaces a kernel's float32 operations. It runs just before LowerIntrin."""
-    return ir.map_nodes(func, (Call, prim.Cast, *_ARITHMETIC, *ir.COMPARISONS), _exact)
+    func = ir.map_nodes(func, (Call, prim.Cast, *_ARITHMETIC, *ir.COMPARISONS), _exact)
+    return ir.map_nodes(func, tirx.BufferStore, _dividing_once)
+
+
+def _dividing_once(store: Stmt) -> Stmt:
+    """Names each quotient that reads no memory, such as a resize's ratio of sizes.
+
+    TVM may repeat one hundreds of times in a statement, and CUDA's compilers merge no exact ones.
+    """
+    if ir.holds(store, (prim.Let,)):  # whose variable a quotient may use
+        return store
+    bindings: dict[Hashable, Stmt] = {}
+
+    def named(e: Expr) -> Expr:
+        if not IEEE["div"].made(e) or ir.loads(e):
+            return e
+        if (key := marks.untagged(e)) not in bindings:
+            bindings[key] = tirx.Bind(Var("quotient", e.ty), e)
+        return bindings[key].var
+
+    store = tvm_ffi.structural_map(store, (Call, named))
+    return tirx.SeqStmt([*bindings.values(), store]) if bindings else store
 
 
 def _compared(name: str, a: Expr, b: Expr) -> Expr:
