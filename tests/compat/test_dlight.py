@@ -1,5 +1,7 @@
 """Functions that ScheduleKernels leaves to DLight, and that DLight alone gets wrong."""
 
+import re
+
 import numpy as np
 import pytest
 from tvm import te, topi
@@ -95,3 +97,11 @@ def test_a_matrix_times_a_vector_fits_shared_memory(cuda):
     assert (program(matrix, vector).returned[0] == 1024).all()
     with pytest.raises(Exception, match="too much shared data"):
         toolchain.compile_cubin(Device("emulator").build(mod, STOCK).source)
+
+
+def test_with_symbolic_rows_only_the_vector_is_cached(emulator):
+    matrix = (ROWS, 1024), "float32"
+    by_a_vector = emulator.build(model(op.matmul, matrix, ((1024,), "float32")))
+    toolchain.compile_cubin(by_a_vector.source)
+    linear = emulator.build(model(op.linear, ((1, 1024), "float32"), matrix))
+    assert re.search(r"__shared__ .*\[1024\]", linear.source)

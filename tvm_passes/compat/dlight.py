@@ -68,11 +68,12 @@ def _caches_the_matrix(scheduled: tirx.PrimFunc) -> bool:
     facts = Facts.at_entry(scheduled)
 
     def cells(buffer: Var) -> int:
-        return math.prod(facts.terms(size).constant or 0 for size in buffer.shape)
+        """A symbolic size counts as a large one."""
+        return math.prod(facts.terms(size).constant or 2**31 for size in buffer.shape)
 
     largest = max(cells(x) for x in scheduled.params if tirx.is_buffer_var(x))
     shared = (x for x in scheduled.body.block.alloc_buffers if x.scope() == "shared")
-    return any(cells(x) == largest > 0 for x in shared)
+    return any(cells(x) == largest for x in shared)
 
 
 def _in_one_thread(func: tirx.PrimFunc) -> list[Any] | None:
